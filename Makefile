@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+EXTRAS := torch,jax,hf
+
+.PHONY: demo demo-jax test lint bench
+
+demo: $(READY)
+	$(BIN)/distops launch -n 2 examples/gpt2_ddp.py $(ARGS)
+
+demo-jax: $(READY)
+	$(BIN)/distops launch -n 2 --backend jax examples/gpt_jax.py $(ARGS)
+
+test: $(READY)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict distops
+	$(BIN)/lint-imports
+
+# An installed package has its bytecode, and the peers are installed packages.
+bench: $(READY)
+	$(BIN)/python -m compileall -q distops
+	for name in $(or $(ONLY),launch); do $(BIN)/python benchmarks/$$name.py || exit; done
+
+$(READY): pyproject.toml requirements-dev.txt constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[$(EXTRAS)]' -r requirements-dev.txt
+	touch $@

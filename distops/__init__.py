@@ -1,0 +1,50 @@
+"""Everything around a training loop that has to know about ranks.
+
+Names load on first use, so that importing distops costs nothing and starts no framework.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from distops.backends.sync import barrier as barrier
+    from distops.backends.sync import main_first as main_first
+    from distops.core.errors import DistopsError as DistopsError
+    from distops.core.logs import get_logger as get_logger
+    from distops.core.logs import quiet as quiet
+    from distops.core.logs import setup_logging as setup_logging
+    from distops.core.processes import kill_children as kill_children
+    from distops.core.ranks import World as World
+    from distops.core.ranks import world as world
+    from distops.core.teardown import teardown as teardown
+    from distops.determinism.seeds import seed_everything as seed_everything
+    from distops.run.run import Run as Run
+    from distops.run.start import init as init
+
+_EXPORTS = {
+    "backends.sync": ("barrier", "main_first"),
+    "core.errors": ("DistopsError",),
+    "core.logs": ("get_logger", "quiet", "setup_logging"),
+    "core.processes": ("kill_children",),
+    "core.ranks": ("World", "world"),
+    "core.teardown": ("teardown",),
+    "determinism.seeds": ("seed_everything",),
+    "run.run": ("Run",),
+    "run.start": ("init",),
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+__all__ = sorted(_HOMES)  # noqa: PLE0605
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'distops' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"distops.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from distops.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""One protocol for what distops needs from a framework, and its three implementations."""

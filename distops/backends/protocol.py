@@ -1,0 +1,38 @@
+"""What distops needs from a framework."""
+
+from typing import Any, Protocol
+
+from distops.core.errors import DistopsError
+from distops.core.ranks import World, world
+
+# How long a rank waits at a barrier. The main rank may be downloading a data set meanwhile.
+BARRIER_TIMEOUT_S = 24 * 3600
+
+
+class Backend(Protocol):
+    """Its collectives carry host data, apart from the training's own, and wait for no device."""
+
+    name: str
+    rank: int
+    size: int
+
+    def join(self) -> Any:
+        """Set the framework up for training, or adopt what the script set up. Gives the device."""
+
+    def leave(self) -> None:
+        """Undo what `join` set up, after a job that went well."""
+
+    def barrier(self) -> None: ...
+
+    def all_gather(self, data: bytes) -> list[bytes]:
+        """Every rank's data, by rank."""
+
+
+def check_world(framework: str, rank: int, size: int, remedy: str) -> World:
+    place = world()
+    if (place.rank, place.size) != (rank, size):
+        raise DistopsError(
+            f"{framework} says that this is rank {rank} of {size}, but the launcher started it as "
+            f"rank {place.rank} of {place.size}: {remedy}"
+        )
+    return place

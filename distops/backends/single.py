@@ -1,0 +1,19 @@
+"""One process and no framework."""
+
+
+class SingleBackend:
+    name = "single"
+    rank = 0
+    size = 1
+
+    def join(self) -> str:
+        return "cpu"
+
+    def leave(self) -> None:
+        """There is nothing to undo."""
+
+    def barrier(self) -> None:
+        """There is nobody to wait for."""
+
+    def all_gather(self, data: bytes) -> list[bytes]:
+        return [data]

@@ -1,0 +1,125 @@
+"""PyTorch: NCCL or gloo for the training, and a gloo group of our own for host data."""
+
+import atexit
+import os
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from distops.backends.protocol import BARRIER_TIMEOUT_S, check_world
+from distops.core.errors import DistopsError
+from distops.core.ranks import World, world
+from distops.core.rendezvous import meeting_point
+
+_REMEDY = "leave rank and world_size out of init_process_group, or let distops.init() call it."
+
+
+class TorchBackend:
+    name = "torch"
+
+    def __init__(self) -> None:
+        place = _checked_world()
+        self.rank, self.size = place.rank, place.size
+        self._host_group: Any = None
+        self._joins = 0
+        self._owns_default_group = False
+
+    def join(self) -> Any:
+        place = _checked_world()
+        if dist.is_initialized():
+            return _adopt_device(place)
+        device = _take_device(place)
+        # Keys from an earlier group, or an earlier attempt, may still be in the store.
+        self._joins += 1
+        store = dist.PrefixStore(f"distops/{place.attempt}/{self._joins}", _store(place))
+        options: dict[str, Any] = {"backend": "gloo"}
+        if device.type == "cuda":
+            options = {"backend": "cpu:gloo,cuda:nccl", "device_id": device}
+        dist.init_process_group(store=store, rank=place.rank, world_size=place.size, **options)
+        self._owns_default_group = True
+        return device
+
+    def leave(self) -> None:
+        if self._owns_default_group and dist.is_initialized():
+            dist.destroy_process_group()
+        self._owns_default_group = False
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            options = dist.AllreduceOptions()
+            options.timeout = timedelta(seconds=BARRIER_TIMEOUT_S)
+            self._group().allreduce([torch.zeros(1, device="cpu")], options).wait()
+
+    def all_gather(self, data: bytes) -> list[bytes]:
+        if self.size == 1:
+            return [data]
+        lengths = self._gather(np.array([len(data)], np.int64))[:, 0]
+        padded = np.zeros(max(lengths.max(), 1), np.uint8)
+        padded[: len(data)] = np.frombuffer(data, np.uint8)
+        return [row[:n].tobytes() for row, n in zip(self._gather(padded), lengths, strict=True)]
+
+    def _gather(self, values: np.ndarray) -> np.ndarray:
+        rows = np.empty((self.size, len(values)), values.dtype)
+        self._group().allgather([list(torch.from_numpy(rows))], [torch.from_numpy(values)]).wait()
+        return rows
+
+    def _group(self) -> Any:
+        """Not registered with torch, so it works before the script's own group and after it."""
+        if self._host_group is None:
+            place = world()
+            store = dist.group.WORLD.get_group_store() if dist.is_initialized() else _store(place)
+            store = dist.PrefixStore(f"distops/{place.attempt}/host", store)
+            timeout = dist.constants.default_pg_timeout
+            self._host_group = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
+            # gloo's threads abort the process if they are still running when Python unloads.
+            atexit.register(setattr, self, "_host_group", None)
+        return self._host_group
+
+
+def _checked_world() -> World:
+    if dist.is_initialized():
+        return check_world("torch.distributed", dist.get_rank(), dist.get_world_size(), _REMEDY)
+    return world()
+
+
+def _store(place: World) -> Any:
+    if place.size == 1:
+        return dist.HashStore()
+    host, port = meeting_point(place)
+    is_hosted = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return dist.TCPStore(
+        host,
+        port,
+        place.size,
+        is_master=place.is_main and not is_hosted,
+        timeout=dist.constants.default_pg_timeout,
+        wait_for_workers=False,
+        multi_tenant=True,  # The script may call init_process_group on this port later.
+    )
+
+
+def _take_device(place: World) -> Any:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    # A scheduler may show each rank only its own GPU.
+    if 1 < count <= place.local_rank:
+        raise DistopsError(
+            f"local rank {place.local_rank} has no GPU of its own among the {count} here, and NCCL "
+            "cannot share one: start fewer ranks, or call init_process_group('gloo') first."
+        )
+    device = torch.device("cuda", place.local_rank % count)
+    torch.cuda.set_device(device)  # First of all, or every rank would make a context on GPU 0.
+    return device
+
+
+def _adopt_device(place: World) -> Any:
+    bound = dist.group.WORLD.bound_device_id
+    if bound is not None:
+        return bound
+    if torch.cuda.is_initialized():
+        return torch.device("cuda", torch.cuda.current_device())
+    return _take_device(place) if "nccl" in dist.get_backend_config() else torch.device("cpu")

@@ -1,0 +1,1 @@
+"""One file a command: parsing and printing only."""

@@ -1,0 +1,57 @@
+"""The `distops` command: finds the subcommand, and turns errors into one sentence."""
+
+import os
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+import distops
+from distops.core.errors import DistopsError
+
+# Only the command that is run gets imported.
+_COMMANDS = {
+    "launch": "start a job's ranks, log them, and clean up after them",
+}
+_USAGE_CODE = 2
+
+
+def main() -> NoReturn:
+    _open_standard_streams()
+    sys.exit(_run(sys.argv[1:]))
+
+
+def _run(arguments: list[str]) -> int:
+    name = arguments[0] if arguments else ""
+    if name == "--version":
+        print(f"distops {distops.__version__}")
+        return 0
+    if name in ("-h", "--help"):
+        print(_help())
+        return 0
+    if name not in _COMMANDS:
+        problem = f"distops: there is no command {name!r}.\n\n" if name else ""
+        print(problem + _help(), file=sys.stderr)
+        return _USAGE_CODE
+    try:
+        code: int = import_module(f"distops.cli.{name}").main(arguments[1:])
+    except DistopsError as error:
+        print(f"distops {name}: {error}", file=sys.stderr)
+        return _USAGE_CODE
+    return code
+
+
+def _help() -> str:
+    commands = "\n".join(f"  {name:<8} {summary}" for name, summary in _COMMANDS.items())
+    return (
+        f"usage: distops COMMAND [--help]\n\n{commands}\n\n"
+        "example: distops launch -n 4 train.py --lr 3e-4"
+    )
+
+
+def _open_standard_streams() -> None:
+    """After `<&-` or `>&-`, the next file that we open would pass for a standard stream."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+    sys.stdout = sys.stdout or os.fdopen(1, "w", closefd=False)
+    sys.stderr = sys.stderr or os.fdopen(2, "w", closefd=False)

@@ -1,0 +1,1 @@
+"""What every process shares: errors, ranks, the run directory, logs, the probe, teardown."""

@@ -1,0 +1,1 @@
+"""The first code that runs in a rank. Python is pointed at these files by path."""

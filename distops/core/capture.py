@@ -1,0 +1,22 @@
+"""How a rank tells its supervisor that a line on stderr is for the log file alone.
+
+Such lines share the pipe with everything else, so the file keeps the order of writing.
+"""
+
+import os
+
+PIPE_VARIABLE = "DISTOPS_STDERR_PIPE"
+FILE_ONLY = b"\x1edistops\x1e"
+
+
+def identify(fd: int) -> str:
+    status = os.fstat(fd)
+    return f"{status.st_dev}:{status.st_ino}"
+
+
+def stderr_is_captured() -> bool:
+    """False without a supervisor, and where a wrapper or the script has redirected stderr."""
+    try:
+        return os.environ.get(PIPE_VARIABLE) == identify(2)
+    except OSError:
+        return False

@@ -1,0 +1,26 @@
+"""What happened to a run, as JSON lines under `events/`. Each writer has a file of its own."""
+
+import json
+import time
+from typing import Any
+
+from distops.core import jsonlines
+from distops.core.rundir import FORMAT, RunDir
+
+
+def record(run_dir: RunDir, writer: str, event: str, **fields: Any) -> None:
+    line = json.dumps({"format": FORMAT, "time": time.time(), "event": event, **fields})
+    with jsonlines.open_for_append(run_dir.events / f"{writer}.jsonl") as file:
+        jsonlines.write_all(file.fileno(), f"{line}\n".encode())
+
+
+def read(run_dir: RunDir) -> list[dict[str, Any]]:
+    """Every whole event, oldest first."""
+    files = sorted(run_dir.events.glob("*.jsonl"))
+    events = [event for file in files for event in jsonlines.read(file) if event]
+    return sorted((e for e in events if isinstance(e.get("time"), float)), key=lambda e: e["time"])
+
+
+def next_attempt(run_dir: RunDir) -> int:
+    numbers = [event.get("attempt") for event in read(run_dir)]
+    return max((number for number in numbers if isinstance(number, int)), default=-1) + 1

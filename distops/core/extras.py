@@ -1,0 +1,24 @@
+"""Optional dependencies, and the extra that brings each."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+
+from distops.core.errors import DistopsError
+
+_EXTRA_OF = {"torch": "torch", "jax": "jax"}
+
+
+def check_installed(package: str, purpose: str) -> None:
+    """Raise unless `package` can be imported, without importing it."""
+    if find_spec(package) is None:
+        extra = _EXTRA_OF[package]
+        raise DistopsError(
+            f"{purpose} needs {package}, which is not installed: install distops with its "
+            f"'{extra}' extra (distops[{extra}])."
+        )
+
+
+def require(package: str, purpose: str) -> ModuleType:
+    check_installed(package, purpose)
+    return import_module(package)

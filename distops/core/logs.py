@@ -1,0 +1,175 @@
+"""Standard loggers that know their rank: everything to the rank's file, little to the console."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from distops.core import capture, jsonlines
+from distops.core.errors import DistopsError
+from distops.core.ranks import world
+from distops.core.rundir import RUN_DIR_VARIABLE, RunDir, StrPath, log_name
+
+
+class _RankHandler(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+        self.directory: Path | None = None
+        self._file: BinaryIO | None = None
+        self._file_path: Path | None = None
+        self._file_failed = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # A record passes here once for each of our loggers that it climbs through.
+        if record.__dict__.get("distops_written"):
+            return
+        record.__dict__["distops_written"] = True
+        try:
+            self._write(record)
+        except Exception:
+            self.handleError(record)
+
+    def _write(self, record: logging.LogRecord) -> None:
+        rank = world().rank
+        text = f"{self.format(record)}\n"
+        is_printed = _application_prints(record)
+        is_for_console = record.levelno >= (logging.INFO if rank == 0 else logging.WARNING)
+        data = text.encode(errors="backslashreplace")
+        if capture.stderr_is_captured():
+            # The supervisor adds the prefix and files the line.
+            if not is_printed:
+                mark = b"" if is_for_console else capture.FILE_ONLY
+                lines = data.split(b"\n")[:-1]
+                jsonlines.write_all(2, b"".join(mark + line + b"\n" for line in lines))
+            return
+        self._append(rank, data)
+        if is_for_console and not is_printed and sys.stderr is not None:
+            sys.stderr.write(f"[rank {rank}] {text}")
+
+    def _append(self, rank: int, data: bytes) -> None:
+        named = os.environ.get(RUN_DIR_VARIABLE)
+        directory = self.directory or (RunDir(named).logs if named else None)
+        if directory is None:
+            return
+        path = directory / log_name(rank)
+        try:
+            if self._file is None or path != self._file_path:
+                directory.mkdir(parents=True, exist_ok=True)
+                previous, self._file = self._file, jsonlines.open_for_append(path)
+                self._file_path = path
+                if previous is not None:
+                    previous.close()
+            jsonlines.write_all(self._file.fileno(), data)
+        except OSError as error:
+            if not self._file_failed:
+                print(f"distops: cannot write {path} ({error.strerror}).", file=sys.stderr)
+            self._file_failed = True
+
+
+_handler = _RankHandler()
+_level: int | str = logging.INFO
+_levelled: set[logging.Logger] = set()  # Those whose level is ours to set.
+_is_directory_chosen = False
+
+
+def get_logger(name: str | None = None) -> logging.Logger:
+    """Local. A standard logger whose records carry `rank` and go to this rank's file.
+
+    The console gets INFO from the main rank, and WARNING from all.
+    """
+    logger = logging.getLogger(name or "main")
+    if _handler not in logger.handlers:
+        logger.addHandler(_handler)
+        logger.addFilter(_tag_with_rank)
+        if logger.level == logging.NOTSET and not _has_chosen_level(logger.parent):
+            _levelled.add(logger)
+    _apply_level()
+    return logger
+
+
+def setup_logging(directory: StrPath | None = None, *, level: int | str = logging.INFO) -> None:
+    """Local. Send the records of all loggers, other libraries' too, the way of `get_logger`.
+
+    `directory` gets a `rank-NNNN.log` for each rank. Under `distops launch` it is not needed, and
+    the files stay in the run directory.
+    """
+    global _level, _is_directory_chosen
+    number = _level_number(level)
+    if directory is not None:
+        path = Path(directory).expanduser().resolve()
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise DistopsError(
+                f"cannot make the log directory {path} ({error.strerror}): name another."
+            ) from error
+        _handler.directory, _is_directory_chosen = path, True
+    _level = number
+    logging.root.addHandler(_handler)
+    logging.root.setLevel(number)
+    _apply_level()
+
+
+@contextlib.contextmanager
+def quiet(level: int | str = logging.INFO) -> Iterator[None]:
+    """Local. Inside, records at `level` and below are dropped, by every logger."""
+    found = logging.root.manager.disable
+    logging.disable(max(found, _level_number(level)))
+    try:
+        yield
+    finally:
+        logging.disable(found)
+
+
+def log_into(run_dir: RunDir) -> None:
+    """Use a run's directory, unless the script has chosen one."""
+    if not _is_directory_chosen:
+        _handler.directory = run_dir.logs
+
+
+def _apply_level() -> None:
+    """Our loggers pass INFO without lowering the root, which would make every library talk."""
+    for logger in list(_levelled):
+        if logger.level not in (logging.NOTSET, logger.__dict__.get("distops_level")):
+            _levelled.discard(logger)  # The application has set it since.
+            continue
+        logger.setLevel(_level)
+        logger.__dict__["distops_level"] = logger.level
+
+
+def _has_chosen_level(logger: logging.Logger | None) -> bool:
+    while logger is not None and logger is not logging.root:
+        if logger.level != logging.NOTSET:
+            return True
+        logger = logger.parent
+    return logging.root.level < logging.INFO
+
+
+def _level_number(level: int | str) -> int:
+    if isinstance(level, int):
+        return level
+    if (number := logging.getLevelNamesMapping().get(str(level).upper())) is None:
+        raise DistopsError(f"{level!r} is not a log level: use DEBUG, INFO, WARNING or ERROR.")
+    return number
+
+
+def _tag_with_rank(record: logging.LogRecord) -> bool:
+    record.__dict__.setdefault("rank", world().rank)
+    return True
+
+
+def _application_prints(record: logging.LogRecord) -> bool:
+    """Whether one of the application's own handlers puts this record on the console."""
+    logger: logging.Logger | None = logging.getLogger(record.name)
+    consoles = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+    while logger is not None:
+        for handler in logger.handlers:
+            is_console = isinstance(handler, logging.StreamHandler) and handler.stream in consoles
+            if is_console and record.levelno >= handler.level:
+                return True
+        logger = logger.parent if logger.propagate else None
+    return False

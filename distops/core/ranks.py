@@ -1,0 +1,139 @@
+"""Who this process is within its job, read from whichever launcher started it."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from distops.core import frameworks
+from distops.core.errors import DistopsError
+
+ATTEMPT_VARIABLE = "DISTOPS_ATTEMPT"
+BACKEND_VARIABLE = "DISTOPS_BACKEND"
+
+
+@dataclass(frozen=True)
+class World:
+    """One process's place in a job. `attempt` counts the earlier starts of the same run."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    node_rank: int = 0
+    nodes: int = 1
+    host: str = ""
+    attempt: int = 0
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+
+@dataclass(frozen=True)
+class Variables:
+    """The names under which one launcher describes the world."""
+
+    launcher: str
+    rank: str
+    size: str
+    local_rank: str
+    local_size: str
+    node_rank: str = ""
+    nodes: str = ""
+
+
+# Innermost first: torchrun may run inside mpirun, and either may run inside srun.
+_LAUNCHERS = (
+    Variables(
+        "torchrun",
+        *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+        *("GROUP_RANK", "GROUP_WORLD_SIZE"),
+    ),
+    Variables(
+        "mpirun",
+        *("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+        *("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ),
+    Variables("mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    Variables(
+        "srun",
+        *("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
+        *("SLURM_NODEID", "SLURM_STEP_NUM_NODES"),
+    ),
+)
+
+
+def world() -> World:
+    """Local. This process's place in its job, read now. Starts no framework."""
+    environ = os.environ
+    host = os.uname().nodename
+    attempts = (ATTEMPT_VARIABLE, "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
+    attempt = next((_number(environ, name) for name in attempts if environ.get(name)), 0)
+    names = find_launcher(environ)
+    if names is None:
+        # A script may have made its own processes, as torch.multiprocessing.spawn does.
+        rank, size = frameworks.joined_as() or (0, 1)
+        return World(rank, size, rank, size, host=host, attempt=attempt)
+
+    rank, size = _number(environ, names.rank), _number(environ, names.size)
+    if rank >= size:
+        raise DistopsError(
+            f"{names.rank}={rank} does not fit {names.size}={size}: ranks count from 0. "
+            "Correct them, or unset both to run as a single process."
+        )
+    local_rank = _number(environ, names.local_rank, rank)
+    if names.launcher == "srun":
+        local_size = _tasks_on_node(environ, names) or size
+    else:
+        local_size = _number(environ, names.local_size, size) or size
+    node_rank = _number(environ, names.node_rank, rank // local_size)
+    nodes = _number(environ, names.nodes, -(-size // local_size))
+    return World(rank, size, local_rank, local_size, node_rank, nodes, host, attempt)
+
+
+def find_launcher(environ: Mapping[str, str]) -> Variables | None:
+    for names in _LAUNCHERS:
+        if not (environ.get(names.rank) and environ.get(names.size)):
+            continue
+        if names.launcher == "srun" and "SLURM_PTY_PORT" in environ:
+            continue  # `srun --pty bash` is a shell, and what it runs is not the step.
+        if names.rank == "PMI_RANK" and names.local_rank not in environ and _in_step(environ):
+            continue  # srun's PMI plugin sets these too, and its own variables say more.
+        return names
+    return None
+
+
+def describe_ranks(ranks: "list[int] | set[int] | range") -> str:
+    """`[0, 1, 3]` as "ranks 0-1, 3". Past 8 spans the rest are only counted."""
+    spans: list[list[int]] = []
+    for rank in sorted(ranks):
+        if spans and spans[-1][1] == rank - 1:
+            spans[-1][1] = rank
+        else:
+            spans.append([rank, rank])
+    text = ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in spans[:8])
+    if rest := sum(high - low + 1 for low, high in spans[8:]):
+        text += f" and {rest:,} more"
+    return f"rank {text}" if len(ranks) == 1 else f"ranks {text}"
+
+
+def _in_step(environ: Mapping[str, str]) -> bool:
+    return "SLURM_STEP_NUM_TASKS" in environ
+
+
+def _number(environ: Mapping[str, str], name: str, default: int = 0) -> int:
+    text = environ.get(name, "").strip()
+    if text and not text.isdecimal():
+        raise DistopsError(f"{name}={text!r} is not a whole number: correct it or unset it.")
+    return int(text) if text else default
+
+
+def _tasks_on_node(environ: Mapping[str, str], names: Variables) -> int | None:
+    """This node's entry in a Slurm task count such as `2(x3),1`."""
+    node = _number(environ, names.node_rank)
+    for tasks, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", environ.get(names.local_size, "")):
+        node -= int(repeats or 1)
+        if node < 0:
+            return int(tasks)
+    return None

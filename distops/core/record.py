@@ -1,0 +1,51 @@
+"""`run.json`: what was run, where, and with which code."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+
+import distops
+from distops.core.rundir import FORMAT, RunDir, write_json
+from distops.core.secrets import redact_command
+
+_PACKAGES = ("torch", "jax", "jaxlib", "numpy", "transformers", "accelerate", "lightning", "wandb")
+
+
+def write_record(
+    run_dir: RunDir, command: Sequence[str], *, backend: str | None, size: int, nodes: int
+) -> None:
+    write_json(
+        run_dir.record,
+        {
+            "format": FORMAT,
+            "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+            "command": redact_command(command),
+            "directory": os.getcwd(),
+            "host": os.uname().nodename,
+            "backend": backend,
+            "world": {"size": size, "nodes": nodes},
+            "git_commit": _git_commit(),
+            "versions": _versions(),
+        },
+    )
+
+
+def _git_commit() -> str | None:
+    try:
+        git = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, timeout=5)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return git.stdout.decode().strip() if git.returncode == 0 else None
+
+
+def _versions() -> dict[str, str]:
+    # Folder names hold the versions. importlib.metadata would add a third to a launch.
+    found = {"python": sys.version.split()[0], "distops": distops.__version__}
+    for folder in filter(os.path.isdir, sys.path):
+        for entry in os.listdir(folder) if os.access(folder, os.R_OK) else ():
+            name, _, version = entry.removesuffix(".dist-info").partition("-")
+            if entry.endswith(".dist-info") and name in _PACKAGES:
+                found.setdefault(name, version)
+    return found

@@ -1,0 +1,142 @@
+"""One object owns every path of a run."""
+
+import errno
+import fcntl
+import itertools
+import json
+import os
+import re
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from distops.core.errors import DistopsError
+
+RUN_DIR_VARIABLE = "DISTOPS_RUN_DIR"
+FORMAT = 1
+_RUNS = Path("runs")
+
+StrPath = str | os.PathLike[str]
+
+
+class RunDir:
+    def __init__(self, path: StrPath) -> None:
+        self.path = Path(path).expanduser().resolve()
+        self.record = self.path / "run.json"
+        self.verdict = self.path / "verdict.json"
+        self.logs = self.path / "logs"
+        self.events = self.path / "events"
+        self.errors = self.path / "errors"
+        self._lock: int | None = None
+
+    def log(self, rank: int) -> Path:
+        return self.logs / log_name(rank)
+
+    def error_file(self, attempt: int, rank: int) -> Path:
+        return self.errors / f"attempt-{attempt:04d}-rank-{rank:04d}.json"
+
+    @classmethod
+    def choose(cls, named: StrPath | None, program: str) -> "RunDir":
+        """The directory that was asked for, else a name for a new one. Makes nothing."""
+        return cls(named or os.environ.get(RUN_DIR_VARIABLE) or _new_name(program))
+
+    @classmethod
+    def claim(cls, named: StrPath | None, program: str) -> "RunDir":
+        """Make or reopen the directory, and lock it for as long as this job lives."""
+        named = named or os.environ.get(RUN_DIR_VARIABLE)
+        run_dir = cls(named or _new_name(program))
+        try:
+            if not named:
+                run_dir = cls(_make_unique(run_dir.path))
+            for folder in (run_dir.logs, run_dir.events):
+                folder.mkdir(parents=True, exist_ok=True)
+                if not os.access(folder, os.W_OK | os.X_OK):
+                    raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+            run_dir._take_lock()
+        except OSError as error:
+            raise DistopsError(
+                f"cannot write to the run directory {run_dir.path} ({error.strerror}): name "
+                f"another with --run-dir or {RUN_DIR_VARIABLE}."
+            ) from error
+        if run_dir.path.parent == _RUNS.resolve():
+            run_dir._become_latest()
+        return run_dir
+
+    def release(self) -> None:
+        if self._lock is not None:
+            fcntl.flock(self._lock, fcntl.LOCK_UN)  # Forked children hold copies of the descriptor.
+            os.close(self._lock)
+            self._lock = None
+
+    def _take_lock(self) -> None:
+        fd = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            holder = os.read(fd, 200).decode(errors="replace").strip() or "just starting"
+            os.close(fd)
+            raise DistopsError(
+                f"the run directory {self.path} is in use by a live job ({holder}): wait for it, "
+                "end it, or name another directory."
+            ) from None
+        except OSError as error:
+            os.close(fd)
+            _warn(f"cannot lock {self.path} ({error.strerror}); a second job would not be noticed")
+            return
+        self._lock = fd
+        os.ftruncate(fd, 0)
+        os.write(fd, f"pid {os.getpid()} on {os.uname().nodename}\n".encode())
+
+    def _become_latest(self) -> None:
+        link = self.path.with_name(f".latest-{os.getpid()}")
+        try:
+            link.symlink_to(self.path.name)
+            link.replace(self.path.with_name("latest"))
+        except OSError as error:
+            link.unlink(missing_ok=True)
+            _warn(f"cannot point {_RUNS / 'latest'} at this run ({error.strerror})")
+
+
+def log_name(rank: int) -> str:
+    return f"rank-{rank:04d}.log"
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Replace the file in one step, so that a reader never sees half of it."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(json.dumps(content, indent=2) + "\n")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def shown(path: Path) -> str:
+    """A path as a person would type it here."""
+    try:
+        return str(path.relative_to(Path.cwd()))
+    except (ValueError, FileNotFoundError):
+        return str(path)
+
+
+def _new_name(program: str) -> Path:
+    stem = re.sub(r"[^\w.-]+", "_", Path(program).name.removesuffix(".py"))[:60] or "run"
+    return _RUNS / f"{time.strftime('%Y%m%d-%H%M%S')}-{stem}"
+
+
+def _make_unique(first: Path) -> Path:
+    first.parent.mkdir(parents=True, exist_ok=True)
+    path, numbers = first, itertools.count(2)
+    while True:
+        try:
+            path.mkdir()
+        except FileExistsError:
+            path = first.with_name(f"{first.name}-{next(numbers)}")
+        else:
+            return path
+
+
+def _warn(text: str) -> None:
+    print(f"distops: {text}.", file=sys.stderr)

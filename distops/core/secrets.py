@@ -1,0 +1,59 @@
+"""Keeps credentials out of what a run records."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+REDACTED = "<redacted>"
+
+# Whole words at the end of a name: `hf_token` is a secret, `max_tokens` and `token_dim` are not.
+_SECRET_NAME = re.compile(
+    r"(?:^|_)(?:password|passwd|passphrase|pwd|secrets?|credentials?|authorization|auth|cookie"
+    r"|apikey|token|(?:api|access|secret|private|wandb|account|license|ssh|auth)_key(?:_id)?)$"
+)
+_TOKENIZER_NAME = re.compile(
+    r"(?:^|_)(?:pad|eos|bos|unk|sep|cls|mask|eot|eod|start|end|stop|special|image|per|next)_token$"
+)
+_SECRET_TEXT = re.compile(
+    r"(?<=://)[^/\s@]{1,512}(?=@)"  # user:password@host
+    r"|(?<=[?&;])(?:token|key|api_?key|password|sig|x-(?:amz|goog)-signature)=[^&\s]+"
+    r"|(?<=Bearer )\S+"
+    r"|\b(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|sk-[\w-]{30,}|A[KS]IA[A-Z0-9]{16})\b",
+    re.IGNORECASE,
+)
+
+
+def is_secret_name(name: str) -> bool:
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[^A-Za-z0-9]+", "_", name).lower()
+    return bool(_SECRET_NAME.search(words)) and not _TOKENIZER_NAME.search(words)
+
+
+def redact(value: Any) -> Any:
+    """A copy of JSON-like data without its secrets."""
+    if isinstance(value, Mapping):
+        return {
+            name: REDACTED if _hides(str(name), item) else redact(item)
+            for name, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [redact(item) for item in value]
+    return _SECRET_TEXT.sub(REDACTED, value) if isinstance(value, str) else value
+
+
+def redact_command(words: Sequence[str]) -> list[str]:
+    """Covers `--api-key VALUE`, `--api-key=VALUE` and `wandb.api_key=VALUE`."""
+    redacted = []
+    for previous, word in zip(["", *words], words, strict=False):
+        name, equals, _ = word.partition("=")
+        follows_flag = previous.startswith("-") and "=" not in previous
+        if follows_flag and is_secret_name(previous) and not word.startswith("--"):
+            redacted.append(REDACTED)
+        elif equals and is_secret_name(name):
+            redacted.append(f"{name}={REDACTED}")
+        else:
+            redacted.append(redact(word))
+    return redacted
+
+
+def _hides(name: str, value: Any) -> bool:
+    return is_secret_name(name) and not (value is None or isinstance(value, bool | float))

@@ -1,0 +1,120 @@
+"""The launcher's stdout and stderr. A reader that is slow or gone never holds up the job."""
+
+import os
+import queue
+import select
+import threading
+
+from distops.launcher.lines import last_frame
+
+STDOUT, STDERR = 1, 2
+MAX_BACKLOG_BYTES = 128 << 20
+
+_ERASE_LINE = b"\r\x1b[K"
+_NO_WRAP, _WRAP = b"\x1b[?7l", b"\x1b[?7h"
+
+
+class Console:
+    """Whole lines with their rank; and on a terminal, one unfinished line kept live below them."""
+
+    def __init__(self, ranks: frozenset[int] | None) -> None:
+        self._ranks = ranks
+        self._terminals = {fd for fd in (STDOUT, STDERR) if os.isatty(fd)}
+        self._partials: dict[tuple[int, int], bytes] = {}
+        self._live: tuple[int, int, bytes] | None = None
+        self._queue: queue.SimpleQueue[tuple[int, bytes] | None] = queue.SimpleQueue()
+        self._queued_bytes = self._written_bytes = self._dropped_lines = 0
+        self._writer = threading.Thread(target=self._write_all, daemon=True)
+        self._writer.start()
+
+    def is_terminal(self, fd: int) -> bool:
+        return fd in self._terminals
+
+    def show_lines(self, rank: int, fd: int, lines: bytes) -> None:
+        if not lines or not self._shows(rank):
+            return
+        if self._queued_bytes - self._written_bytes > MAX_BACKLOG_BYTES:
+            self._dropped_lines += lines.count(b"\n")
+            return
+        self._admit_dropped_lines()
+        lines = lines.removesuffix(b"\n")
+        if b"\r" in lines:
+            lines = b"\n".join(map(last_frame, lines.split(b"\n")))
+        prefix = _prefix(rank)
+        text = prefix + lines.replace(b"\n", b"\n" + prefix) + b"\n"
+        self._put(fd, self._after_live_line(rank, fd, text))
+
+    def set_partial(self, rank: int, fd: int, text: bytes) -> None:
+        if text and self._shows(rank):
+            self._partials[rank, fd] = text
+        else:
+            self._partials.pop((rank, fd), None)
+
+    def refresh(self) -> None:
+        """Bring the live line up to date. The lowest rank has it."""
+        if not self._partials:
+            self._erase_live_line()
+            return
+        rank, fd = min(self._partials)
+        text = _prefix(rank) + self._partials[rank, fd]
+        if (rank, fd, text) != self._live:
+            # A wrapped line could not be erased.
+            self._put(fd, _NO_WRAP + self._after_live_line(rank, fd, text) + _WRAP)
+            self._live = (rank, fd, text)
+
+    def say(self, text: str) -> None:
+        self._erase_live_line()
+        self._put(STDERR, f"{text}\n".encode(errors="backslashreplace"))
+
+    def close(self) -> None:
+        self._erase_live_line()
+        self._admit_dropped_lines()
+        self._queue.put(None)
+
+    def wait(self, timeout_s: float) -> bool:
+        """After `close`: whether everything has been written."""
+        self._writer.join(timeout_s)
+        return not self._writer.is_alive()
+
+    def _shows(self, rank: int) -> bool:
+        return self._ranks is None or rank in self._ranks
+
+    def _after_live_line(self, rank: int, fd: int, text: bytes) -> bytes:
+        """Text that goes on from the live line is not drawn anew: it may be a debugger's prompt."""
+        if self._live and self._live[:2] == (rank, fd) and text.startswith(self._live[2]):
+            drawn, self._live = len(self._live[2]), None
+            return text[drawn:]
+        self._erase_live_line()
+        return text
+
+    def _erase_live_line(self) -> None:
+        if self._live:
+            self._put(self._live[1], _ERASE_LINE)
+            self._live = None
+
+    def _admit_dropped_lines(self) -> None:
+        if count := self._dropped_lines:
+            self._dropped_lines = 0
+            self.say(f"distops: the console was not being read; {count:,} lines are only in logs/.")
+
+    def _put(self, fd: int, data: bytes) -> None:
+        self._queued_bytes += len(data)
+        self._queue.put((fd, data))
+
+    def _write_all(self) -> None:
+        closed: set[int] = set()
+        while (item := self._queue.get()) is not None:
+            fd, data = item
+            view = memoryview(data)
+            while view and fd not in closed:
+                try:
+                    view = view[os.write(fd, view) :]
+                except BlockingIOError:
+                    select.select([], [fd], [])
+                except OSError:
+                    closed.add(fd)  # As after `| head`. The log files have everything.
+            self._written_bytes += len(data)
+
+
+def _prefix(rank: int) -> bytes:
+    return b"[rank %d] " % rank

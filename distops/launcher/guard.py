@@ -1,0 +1,68 @@
+"""Two processes watch each other, so that a SIGKILL to either leaves nothing running.
+
+The one that the user started only guards: it passes signals on and waits. Its child supervises the
+job from a session of its own, and ends the job when the guard is gone.
+"""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Collection
+
+from distops.launcher import prctl
+from distops.launcher.wording import signal_name
+
+
+def run_guarded(supervise: Callable[[int], int], signals: Collection[int], grace_s: float) -> int:
+    """Run `supervise(lifeline)` in a child. The lifeline becomes readable when the guard dies.
+
+    The child starts with `signals` blocked, and unblocks them once it handles them.
+    """
+    strangers = _children()  # A shell that execs us hands over its own, such as `> >(tee log)`.
+    prctl.adopt_orphans()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [*signals, signal.SIGCHLD])
+    lifeline, held_end = os.pipe()
+    sys.stdout.flush()
+    if (supervisor := os.fork()) == 0:
+        code = 1
+        try:
+            os.close(held_end)
+            os.setsid()
+            code = supervise(lifeline)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(code)
+
+    status = _wait(supervisor, signals)
+    if _children() - strangers:
+        from distops.core.processes import kill_children
+
+        kill_children(exclude=strangers, grace=grace_s)
+    if status < 0:
+        print(f"distops: the supervisor died of {signal_name(-status)}.", file=sys.stderr)
+        return 128 - status
+    return status
+
+
+def _wait(supervisor: int, signals: Collection[int]) -> int:
+    while True:
+        signum = signal.sigwait([*signals, signal.SIGCHLD])
+        if signum != signal.SIGCHLD:
+            os.kill(supervisor, signum)  # Not reaped yet, so the pid is still its own.
+            continue
+        pid, status = os.waitpid(supervisor, os.WNOHANG)
+        if pid:
+            return os.waitstatus_to_exitcode(status)
+
+
+def _children() -> set[int]:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return set()
+    import psutil  # Only now, since a launch seldom needs it and it is slow to import.
+
+    return {child.pid for child in psutil.Process().children()}

@@ -1,0 +1,110 @@
+"""What the user asked to launch, and the checks that it can start."""
+
+import os
+import shutil
+import signal
+import sys
+from dataclasses import dataclass, field
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from typing import Literal
+
+from distops.core.errors import DistopsError
+from distops.core.extras import check_installed
+
+LOOPBACK = "127.0.0.1"
+MAX_LOCAL_RANKS = 1024
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+
+
+@dataclass(frozen=True)
+class Job:
+    program: str
+    arguments: tuple[str, ...] = ()
+    mode: Literal["script", "module", "executable"] = "script"
+    python: str = sys.executable
+    backend: str | None = None
+    ranks: int = 1
+    gpus: int = 0
+    master_addr: str = LOOPBACK
+    master_port: int | None = None
+    role: str = "default"
+    run_id: str = field(default_factory=lambda: os.urandom(8).hex())
+    hash_seed: int = 0
+    run_dir: str | None = None
+    grace_s: float = 2.0
+    console_ranks: frozenset[int] | None = None  # None shows them all.
+    stop_signals: tuple[signal.Signals, ...] = STOP_SIGNALS
+
+
+def count_ranks(asked: str, *, gpus: int, cpus: int) -> int:
+    if asked == "gpu" and not gpus:
+        raise DistopsError("-n gpu found no GPU: check nvidia-smi, or give a number of ranks.")
+    named = {"auto": gpus or cpus, "cpu": cpus, "gpu": gpus}
+    if asked in named:
+        return named[asked]
+    if not (asked.isdecimal() and len(asked) < 9 and 1 <= int(asked) <= MAX_LOCAL_RANKS):
+        raise DistopsError(
+            f"-n {asked} is not a number of ranks: give one from 1 to {MAX_LOCAL_RANKS}, or "
+            "auto, cpu or gpu."
+        )
+    return int(asked)
+
+
+def check(job: Job, *, may_share_gpus: bool) -> None:
+    """Raise for whatever is sure to fail, before anything is started."""
+    _check_program(job)
+    if job.backend and job.mode != "executable" and job.python == sys.executable:
+        check_installed(job.backend, f"--backend {job.backend}")
+    if job.ranks > job.gpus > 0 and not may_share_gpus:
+        raise DistopsError(
+            f"{job.ranks} ranks are more than the {job.gpus} GPUs here: lower -n, add "
+            "--oversubscribe to share them, or set CUDA_VISIBLE_DEVICES= to use the CPU."
+        )
+    if job.backend == "jax" and job.gpus > job.ranks and job.gpus % job.ranks:
+        raise DistopsError(
+            f"{job.gpus} GPUs cannot be divided evenly among {job.ranks} JAX processes: change -n, "
+            "or name fewer GPUs in CUDA_VISIBLE_DEVICES."
+        )
+    if job.console_ranks and max(job.console_ranks) >= job.ranks:
+        raise DistopsError(
+            f"--console-ranks names rank {max(job.console_ranks)}, but the last rank is "
+            f"{job.ranks - 1}: correct the list."
+        )
+
+
+def _check_program(job: Job) -> None:
+    if job.mode == "executable":
+        if shutil.which(job.program) is None:
+            raise DistopsError(
+                f"{job.program!r} is not an executable file or a program on PATH: check the name "
+                "and its permissions."
+            )
+    elif shutil.which(job.python) is None:
+        raise DistopsError(f"PYTHON_EXEC={job.python!r} cannot be run: correct it or unset it.")
+    elif job.mode == "module":
+        if job.python == sys.executable and not _may_be_a_module(job.program):
+            raise DistopsError(
+                f"there is no module named {job.program!r}: install it, or launch from the "
+                "directory that holds it."
+            )
+    elif not os.path.exists(job.program):
+        raise DistopsError(
+            f"there is no script {job.program!r}: check the path, or use -m for a module and "
+            "--no-python for a program."
+        )
+    elif not os.access(job.program, os.R_OK):
+        raise DistopsError(f"the script {job.program!r} cannot be read: check its permissions.")
+
+
+def _may_be_a_module(name: str) -> bool:
+    """Looks without importing, since a package's `__init__` may start a framework."""
+    top, *parts = name.split(".")
+    if not top or not all(parts):
+        return False
+    spec = PathFinder.find_spec(top, [os.getcwd()]) or find_spec(top)
+    for part in parts:
+        if spec is None or spec.submodule_search_locations is None:
+            return False
+        spec = PathFinder.find_spec(part, list(spec.submodule_search_locations))
+    return spec is not None

@@ -1,0 +1,99 @@
+"""One rank's output: all of it to its log file, and what is news to the console."""
+
+import re
+import time
+from pathlib import Path
+from typing import BinaryIO
+
+from distops.core import jsonlines
+from distops.core.capture import FILE_ONLY
+from distops.core.frameworks import LOST_PEER
+from distops.launcher.console import STDERR, STDOUT, Console
+from distops.launcher.lines import LineSplitter
+
+_TAIL_BYTES = 256 << 10
+_BAR_SNAPSHOT_S = 30.0
+_TORCH_PREFIX = re.compile(rb"^\[rank\d+\]: ?", re.MULTILINE)
+
+
+class RankOutput:
+    def __init__(self, rank: int, path: Path, console: Console) -> None:
+        self._rank, self._path, self._console = rank, path, console
+        self._file: BinaryIO | None = None
+        self._has_warned = False
+        self._splitters = {STDOUT: LineSplitter(), STDERR: LineSplitter()}
+        self._snapshot_at = time.monotonic() + _BAR_SNAPSHOT_S
+        self._snapshots = {STDOUT: b"", STDERR: b""}
+        self._tail = bytearray()
+        self._hidden: set[bytes] = set()
+        self._is_muted = False
+        self.is_job_failing = False
+
+    def feed(self, fd: int, data: bytes) -> None:
+        self._pass_on(fd, self._splitters[fd].feed(data))
+
+    def tick(self) -> None:
+        is_due = time.monotonic() >= self._snapshot_at
+        if is_due:
+            self._snapshot_at = time.monotonic() + _BAR_SNAPSHOT_S
+        for fd, splitter in self._splitters.items():
+            self._pass_on(fd, splitter.release())
+            if is_due and splitter.is_redrawn and splitter.partial != self._snapshots[fd]:
+                self._snapshots[fd] = splitter.partial
+                self.write(splitter.partial + b"\n")
+                if not self._console.is_terminal(fd):
+                    self._console.show_lines(self._rank, fd, splitter.partial + b"\n")
+
+    def finish(self, fd: int) -> None:
+        self._pass_on(fd, self._splitters[fd].finish())
+
+    def hide(self, traceback: str) -> None:
+        """Keep a traceback off the console, where the verdict gives it once for all ranks."""
+        self._hidden.update(traceback.encode(errors="backslashreplace").split(b"\n"))
+
+    def stderr_tail(self) -> str:
+        tail = self._tail[-_TAIL_BYTES:] + self._splitters[STDERR].partial
+        return _TORCH_PREFIX.sub(b"", tail).decode(errors="replace")
+
+    def write(self, data: bytes) -> None:
+        """To the log file alone. It is tried again each time, since disks get freed."""
+        try:
+            self._file = self._file or jsonlines.open_for_append(self._path)
+            jsonlines.write_all(self._file.fileno(), data)
+        except OSError as error:
+            self.close()
+            if not self._has_warned:
+                self._console.say(
+                    f"distops: cannot write {self._path} ({error.strerror}); training goes on, "
+                    "and this log will have a gap."
+                )
+            self._has_warned = True
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+            self._file = None
+
+    def _pass_on(self, fd: int, lines: bytes) -> None:
+        if lines:
+            self.write(lines.replace(FILE_ONLY, b""))
+            self._console.show_lines(self._rank, fd, self._news(lines) if fd == STDERR else lines)
+        if self._console.is_terminal(fd):
+            partial = self._splitters[fd].partial.partition(FILE_ONLY)[0]
+            self._console.set_partial(self._rank, fd, partial)
+
+    def _news(self, lines: bytes) -> bytes:
+        self._tail += lines[-_TAIL_BYTES:].replace(FILE_ONLY, b"")
+        if len(self._tail) > 2 * _TAIL_BYTES:
+            del self._tail[:-_TAIL_BYTES]
+        if not (self.is_job_failing or self._hidden or FILE_ONLY in lines):
+            return lines
+        kept = []
+        for line in lines.removesuffix(b"\n").split(b"\n"):
+            shown, mark, _ = line.partition(FILE_ONLY)
+            if self.is_job_failing and LOST_PEER.search(line[:2000].decode(errors="replace")):
+                self._is_muted = True  # What follows is this rank's own account of the loss.
+            is_hidden = self._is_muted or _TORCH_PREFIX.sub(b"", line) in self._hidden
+            if not is_hidden and (shown or not mark):
+                kept.append(shown + b"\n")
+        return b"".join(kept)

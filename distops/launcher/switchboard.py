@@ -1,0 +1,78 @@
+"""The supervisor's end of the channel: takes calls from the job's processes, and no others."""
+
+import contextlib
+import functools
+import os
+import socket
+import struct
+from collections.abc import Callable
+
+from distops.core import channel
+from distops.core.channel import Message
+from distops.launcher.loop import Loop
+
+
+class Switchboard:
+    def __init__(self, loop: Loop, deliver: Callable[[Message, list[int]], None]) -> None:
+        self.address = f"distops-{os.urandom(12).hex()}"
+        self._loop, self._deliver = loop, deliver
+        self._listener = channel.listen(self.address)
+        self._links: set[socket.socket] = set()
+        self._probes: dict[int, socket.socket] = {}
+        loop.watch(self._listener.fileno(), self._accept)
+
+    def drain(self) -> None:
+        """Deliver all that has been sent so far."""
+        self._accept()
+        for link in list(self._links):
+            self._read(link)
+
+    def drain_rank(self, rank: int) -> None:
+        if rank in self._probes:
+            self._read(self._probes[rank])
+        else:
+            self.drain()
+
+    def ask(self, question: Message) -> None:
+        for link in self._probes.values():
+            # A rank that is dead or stopped does not answer, and that is all there is to know.
+            with contextlib.suppress(BlockingIOError, ConnectionError):
+                channel.send(link, question)
+
+    def close(self) -> None:
+        for link in (self._listener, *self._links):
+            self._loop.forget(link.fileno())
+            link.close()
+
+    def _accept(self) -> None:
+        while True:
+            try:
+                link, _ = self._listener.accept()
+            except BlockingIOError:
+                return
+            credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            _, user, _ = struct.unpack("iII", credentials)
+            if user not in (os.geteuid(), 0):
+                link.close()  # An abstract socket has no permissions of its own.
+                continue
+            link.setblocking(False)
+            self._links.add(link)
+            self._loop.watch(link.fileno(), functools.partial(self._read, link))
+
+    def _read(self, link: socket.socket) -> None:
+        while True:
+            try:
+                message, fds = channel.receive(link)
+                if message is None:
+                    break
+                if message["type"] == "hello":
+                    self._probes.setdefault(message["rank"], link)
+                self._deliver(message, fds)
+            except BlockingIOError:
+                return
+            except (ValueError, LookupError, TypeError):
+                break  # Not one of our probes.
+        self._loop.forget(link.fileno())
+        self._links.remove(link)
+        self._probes = {rank: probe for rank, probe in self._probes.items() if probe is not link}
+        link.close()

@@ -1,0 +1,65 @@
+"""Finds Python tracebacks in a log, and cuts them down to what fits in a verdict."""
+
+import itertools
+import re
+
+_START = "Traceback (most recent call last):"
+_RUNNER = "distops/core/script.py"
+_FRAME = re.compile(r'^[ |]*File "([^"]+)", line \d+')
+_CARETS = re.compile(r"^[ |]*[~^]+\s*$")
+_FAULT_STACK = re.compile(
+    r"^Current thread .*\(most recent call first\):\n((?:  .*\n)+)", re.MULTILINE
+)
+_ANY_STACK = re.compile(r"\(most recent call first\):\n((?:  .*\n)+)")
+
+
+def last_traceback(log: str) -> tuple[str, str]:
+    """The traceback that ends a log and its message, or two empty strings."""
+    _, start, rest = log.rpartition(_START)
+    lines = rest.strip("\n").split("\n")
+    end = next((n for n, line in enumerate(lines) if not line.startswith(" ")), None)
+    if not start or end is None or len(lines) - end > 20:
+        return "", ""
+    return "\n".join([start, *lines[: end + 1]]), lines[end]
+
+
+def fatal_stack(log: str) -> str:
+    """The stack that faulthandler dumped, outermost call first like a traceback."""
+    _, start, dump = log.rpartition("Fatal Python error:")
+    # A native thread has no Python stack; the main thread's, which comes last, is the next best.
+    stacks = _FAULT_STACK.findall(dump) or _ANY_STACK.findall(dump)
+    if not (start and stacks):
+        return ""
+    frames = itertools.takewhile(lambda line: _RUNNER not in line, stacks[-1].splitlines())
+    return "\n".join(reversed(list(frames)))
+
+
+def key_frames(traceback: str, limit: int = 5) -> list[str]:
+    """The innermost frames, where the user's own outrank those inside libraries."""
+    frames: list[list[str]] = []
+    for line in traceback.rpartition(_START)[2].splitlines():
+        if _FRAME.match(line):
+            frames.append([line.strip(" |")])
+        elif frames and not line.startswith(" "):
+            break
+        elif frames and len(frames[-1]) == 1 and not _CARETS.match(line):
+            frames[-1].append("  " + line.strip(" |"))
+    last = len(frames) - 1
+    by_worth = sorted(range(len(frames)), key=lambda n: (n == last, _is_own(frames[n][0]), n))
+    lines, previous = [], -1
+    for index in sorted(by_worth[-limit:]):
+        if index > previous + 1:
+            lines.append("...")
+        lines += frames[index]
+        previous = index
+    return lines
+
+
+def first_cause(traceback: str) -> str:
+    """The message of the exception that began a chain, or nothing where there is no chain."""
+    first = re.split(r"\n\n(?:The above exception was|During handling of the above)", traceback)
+    return last_traceback(first[0])[1] if len(first) > 1 else ""
+
+
+def _is_own(frame: str) -> bool:
+    return not re.search(r"(?:site|dist)-packages/|/lib/python3|<frozen ", frame)

@@ -1,0 +1,85 @@
+"""From what each rank did to who is to blame. Pure."""
+
+import re
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+HANG_CODE, PREEMPTED_CODE, USAGE_CODE = 124, 75, 2
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How one rank ended, or is about to."""
+
+    rank: int
+    kind: str  # exception, exit, signal or teardown; in a verdict also early_exit and oom.
+    code: int  # As a shell gives it: 128 + N for signal N.
+    at: float  # When the supervisor learned of it.
+    message: str = ""
+    traceback: str = ""
+    lost_peer: bool = False
+    is_certain: bool = True  # False for what a rank was seen doing, and has not said itself.
+    host: str = ""
+    pid: int = 0
+    step: int | None = None
+
+    @property
+    def is_failure(self) -> bool:
+        return self.kind != "exit" or self.code != 0
+
+    @property
+    def is_own_failure(self) -> bool:
+        return self.is_failure and self.is_certain and not self.lost_peer
+
+
+@dataclass(frozen=True)
+class Verdict:
+    culprit: Ending
+    exit_code: int
+    same_error: tuple[int, ...]  # With the culprit.
+    lost_peer: tuple[int, ...]
+    others: tuple[Ending, ...]  # Ranks that failed too, in their own ways.
+
+
+def judge(endings: Sequence[Ending], *, oom_struck: bool = False) -> Verdict:
+    """The first rank to fail by itself is the cause, however much sooner its victims failed."""
+    culprit = min(endings, key=lambda ending: (_innocence(ending), ending.at, ending.rank))
+    own = [ending for ending in endings if ending.is_own_failure and ending is not culprit]
+    key = _error_key(culprit)
+    same_error = [ending.rank for ending in own if _error_key(ending) == key]
+    others = sorted((e for e in own if _error_key(e) != key), key=lambda ending: ending.at)
+    lost_peer = [e.rank for e in endings if e.lost_peer and e is not culprit]
+    if not culprit.is_failure:
+        culprit = replace(culprit, kind="early_exit")
+    elif oom_struck and culprit.code == 128 + signal.SIGKILL:
+        culprit = replace(culprit, kind="oom")
+    return Verdict(
+        culprit,
+        _exit_code(culprit),
+        tuple(sorted([culprit.rank, *same_error])),
+        tuple(sorted(lost_peer)),
+        tuple(others),
+    )
+
+
+def _innocence(ending: Ending) -> int:
+    if ending.is_own_failure:
+        return 0
+    if ending.lost_peer:
+        return 4
+    if ending.is_failure:
+        return 1  # Its exception is still on the way out, through a slow `finally` block.
+    return 2 if ending.is_certain else 3  # It has left, and the others missed it.
+
+
+def _error_key(ending: Ending) -> tuple[str, int, str]:
+    """Errors that differ only in their numbers (a rank, a device, a size) are one error."""
+    return ending.kind, ending.code, re.sub(r"0x[0-9a-f]+|\d+", "", ending.message)
+
+
+def _exit_code(culprit: Ending) -> int:
+    if culprit.kind in ("signal", "oom") or culprit.message == "KeyboardInterrupt":
+        return culprit.code
+    is_reserved = culprit.code in (0, HANG_CODE, PREEMPTED_CODE, USAGE_CODE)
+    return 1 if is_reserved or 128 < culprit.code <= 128 + signal.SIGRTMAX else culprit.code

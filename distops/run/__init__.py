@@ -1,0 +1,1 @@
+"""The Run, which joins the other parts."""
