@@ -55,7 +55,7 @@ def add_flag(parser: argparse.ArgumentParser, *names: str, **options: Any) -> No
     underscored = [f"--{name[2:].replace('-', '_')}" for name in long_names if "-" in name[2:]]
     if underscored:
         hidden = {"dest": action.dest, "help": argparse.SUPPRESS, "default": argparse.SUPPRESS}
-        parser.add_argument(*underscored, **(options | hidden))
+        parser.add_argument(*underscored, **dict(options, **hidden))
 
 
 def add_limited_flags(parser: argparse.ArgumentParser) -> None:

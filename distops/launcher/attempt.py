@@ -81,7 +81,9 @@ class Attempt:
         endings = [ending for rank in self._ranks if (ending := rank.ending())]
         self._close()
         return Outcome(
-            judge(endings, oom_struck=self._oom.has_struck()) if has_failed else None,
+            judge(endings, len(self._ranks), oom_struck=self._oom.has_struck())
+            if has_failed
+            else None,
             stop_signal,
             dead_ranks + signalled,
             signalled if leftovers_only else 0,

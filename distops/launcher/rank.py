@@ -98,7 +98,7 @@ class Rank:
             self._step_counter = None
 
     def _record(self, ending: Ending) -> None:
-        if self.is_being_stopped and not ending.lost_peer:
+        if self.is_being_stopped:
             return  # Whatever a rank does about our signal is no cause of anything.
         if self._ending is None or (ending.is_failure and not self._ending.is_failure):
             self._ending = ending

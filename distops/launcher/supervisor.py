@@ -33,7 +33,7 @@ def launch(job: Job) -> int:
     run_dir = RunDir.claim(job.run_dir, job.program)
     # nohup ignores SIGHUP in order that the job outlives the terminal.
     ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
-    signals = set(job.stop_signals) - ignored
+    signals = {int(signum) for signum in set(job.stop_signals) - ignored}
     supervise = functools.partial(_supervise, job, run_dir, port, signals)
     return run_guarded(supervise, signals, job.grace_s)
 

@@ -42,14 +42,16 @@ class Verdict:
     others: tuple[Ending, ...]  # Ranks that failed too, in their own ways.
 
 
-def judge(endings: Sequence[Ending], *, oom_struck: bool = False) -> Verdict:
+def judge(endings: Sequence[Ending], size: int, *, oom_struck: bool = False) -> Verdict:
     """The first rank to fail by itself is the cause, however much sooner its victims failed."""
     culprit = min(endings, key=lambda ending: (_innocence(ending), ending.at, ending.rank))
     own = [ending for ending in endings if ending.is_own_failure and ending is not culprit]
     key = _error_key(culprit)
     same_error = [ending.rank for ending in own if _error_key(ending) == key]
     others = sorted((e for e in own if _error_key(e) != key), key=lambda ending: ending.at)
-    lost_peer = [e.rank for e in endings if e.lost_peer and e is not culprit]
+    # The rest failed for want of the culprit, or were stopped before they could.
+    by_themselves = {e.rank for e in endings if e.is_certain and not e.lost_peer}
+    lost_peer = set(range(size)) - by_themselves - {culprit.rank}
     if not culprit.is_failure:
         culprit = replace(culprit, kind="early_exit")
     elif oom_struck and culprit.code == 128 + signal.SIGKILL:

@@ -1,0 +1,42 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from jobs import Jobs
+
+# Nothing may look for a cloud, and no job may take its rank from whatever runs the tests.
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    TPU_SKIP_MDS_QUERY="1",
+    AWS_EC2_METADATA_DISABLED="true",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    HF_HUB_OFFLINE="1",
+    PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+)
+for name in list(os.environ):
+    if name.startswith(("DISTOPS_", "PET_", "SLURM_", "OMPI_")) or name in ("RANK", "WORLD_SIZE"):
+        del os.environ[name]
+for name in ("PYTHONUNBUFFERED", "PYTHONHASHSEED", "OMP_NUM_THREADS", "PYTHONDONTWRITEBYTECODE"):
+    os.environ.pop(name, None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no CUDA device")
+
+
+@pytest.fixture
+def jobs(tmp_path, request):
+    """Starts jobs in a scratch folder, and fails the test if one leaves a process behind."""
+    started = Jobs(tmp_path, use_gpus=bool(request.node.get_closest_marker("gpu")))
+    yield started
+    assert not started.end_leftovers()

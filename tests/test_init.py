@@ -1,0 +1,95 @@
+import random
+import sys
+
+import numpy as np
+import pytest
+from jobs import WORKERS
+
+import distops
+
+LAUNCHERS = {
+    "distops": (3, lambda framework: ["distops", "launch", "-n", 3, "--backend", framework]),
+    "torchrun": (2, lambda _: ["torchrun", "--standalone", "--nproc-per-node", 2]),
+    "python": (1, lambda _: [sys.executable]),
+}
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_ranks_join_wait_and_part_their_random_streams(jobs, launcher, framework):
+    size, command = LAUNCHERS[launcher]
+    jobs.start(*command(framework), WORKERS / "joins.py", framework).ends_with(0)
+    results = [(jobs.folder / f"result-{rank}").read_text().split() for rank in range(size)]
+    assert [len(set(column)) for column in zip(*results, strict=True)] == [1, size, 1]
+    assert results[0][2] == str((jobs.folder / "runs/latest").resolve())
+
+
+@pytest.mark.gpu
+def test_each_rank_takes_its_gpu_and_uses_nccl(jobs):
+    script = jobs.script("""
+        import torch, distops
+        with distops.init() as run:
+            assert run.device == torch.device("cuda", run.world.local_rank)
+            total = torch.ones(1, device=run.device)
+            torch.distributed.all_reduce(total)
+            assert total.item() == run.world.size
+            assert "nccl" in torch.distributed.get_backend_config()
+    """)
+    jobs.launch("-n", "gpu", script).ends_with(0)
+
+
+def test_init_adopts_a_group_and_the_verdict_has_the_step(jobs):
+    script = jobs.script("""
+        import torch.distributed as dist, distops
+        distops.barrier()
+        dist.init_process_group("gloo")
+        with distops.init() as run:
+            pass
+        dist.barrier()
+        with distops.init() as run:
+            for step in run.steps(until=2000):
+                if step == 1204 and run.world.rank == 1:
+                    __import__("os").abort()
+    """)
+    assert (
+        "died of SIGABRT (Aborted) at step 1,204"
+        in jobs.launch("-n", 2, script).ends_with(134).output
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        (
+            "import torch.distributed as d; d.init_process_group('gloo', store=d.HashStore(), "
+            "rank=0, world_size=1)",
+            "says that this is rank 0 of 1, but the launcher started it as rank",
+        ),
+        ("import jax; jax.devices()", "already started as a single process"),
+        ("", "neither torch nor jax is imported"),
+    ],
+    ids=["torch", "jax", "neither"],
+)
+def test_init_refuses_a_world_that_is_not_the_launchers(jobs, source, words):
+    job = jobs.launch("-n", 2, jobs.script(f"{source}\nimport distops; distops.init()"))
+    assert words in job.ends_with(1).verdict["message"]
+
+
+def draws(seed, **options):
+    import torch
+
+    distops.seed_everything(seed, **options)
+    return random.random(), np.random.rand(), torch.rand(1).item()
+
+
+def test_seeds_repeat_and_streams_differ():
+    assert draws(0) == draws(0)
+    assert draws(2**40, stream=1) == draws(2**40, stream=1)
+    cases = [draws(0), draws(1), draws(0, stream=0), draws(0, stream=1), draws(1, stream=0)]
+    assert len({number for case in cases for number in case}) == 15
+
+
+@pytest.mark.parametrize("seed", [-1, 1.5, "7", None, 2**64])
+def test_a_bad_seed_is_refused(seed):
+    with pytest.raises(distops.DistopsError, match="whole number"):
+        distops.seed_everything(seed)

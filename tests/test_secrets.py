@@ -1,0 +1,16 @@
+from distops.core.secrets import REDACTED, redact, redact_command
+
+
+def test_secrets_go_and_settings_stay():
+    secrets = ["hf_token", "WANDB_API_KEY", "apiKey", "db.password", "aws_secret_access_key"]
+    settings = ["max_tokens", "tokenizer", "pad_token", "token_dim", "key", "sort_key", "author"]
+    redacted = redact({"nested": [dict.fromkeys(secrets + settings, "x")]})["nested"][0]
+    assert [name for name, value in redacted.items() if value == REDACTED] == secrets
+    assert redact("s3://me:pw@host/a?token=abc&x=1") == f"s3://{REDACTED}@host/a?{REDACTED}&x=1"
+
+
+def test_a_command_loses_its_secrets_in_every_form():
+    words = ["--api-key", "a", "--token=b", "log.password=c", "--use-auth", "--lr", "3e-4"]
+    assert " ".join(redact_command(words)).replace(REDACTED, "_") == (
+        "--api-key _ --token=_ log.password=_ --use-auth --lr 3e-4"
+    )

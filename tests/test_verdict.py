@@ -1,0 +1,77 @@
+import pytest
+
+from distops.core.frameworks import LOST_PEER
+from distops.core.ranks import describe_ranks
+from distops.launcher import tracebacks, wording
+from distops.launcher.verdict import Ending, judge
+
+
+def victim(rank, at):
+    return Ending(rank, "exception", 1, at, "RuntimeError: Connection closed", lost_peer=True)
+
+
+def test_the_culprit_is_found_behind_16383_victims_that_failed_first():
+    endings = [victim(rank, at=0) for rank in range(16_384) if rank != 9000]
+    endings.append(Ending(9000, "exception", 1, 5, "ValueError: bad", host="n7", pid=4, step=1204))
+    text = wording.render(judge(endings, 16_384), cleanup="Done.", log="a.log")
+    assert text.splitlines() == [
+        "root cause: rank 9000 on n7 (pid 4) raised at step 1,204",
+        "  ValueError: bad",
+        "ranks 0-8999, 9001-16383 only lost their peer. Done.",
+        "full log: a.log",
+    ]
+
+
+def test_a_rank_that_finished_is_not_blamed_when_another_failed():
+    verdict = judge([Ending(0, "exit", 0, 0), victim(1, 1), Ending(2, "signal", 139, 2)], 3)
+    assert (verdict.culprit.rank, verdict.exit_code, verdict.lost_peer) == (2, 139, (1,))
+
+
+def test_with_only_victims_the_verdict_admits_it():
+    text = wording.render(judge([victim(0, 2), victim(1, 1)], 2), cleanup="", log="")
+    assert "rank 1 on" in text
+    assert "no rank failed by itself" in text
+
+
+def test_a_verdict_stays_short_whatever_the_ranks_say():
+    frames = "".join(
+        f'  File "/x/site-packages/l.py", line {n}, in f\n    f()\n' for n in range(99)
+    )
+    traceback = (
+        f'Traceback (most recent call last):\n  File "own.py", line 1\n    go()\n{frames}E\n'
+    )
+    endings = [
+        Ending(rank, "exception", 1, rank, f"{'ABCDEFG'[rank]}Error: {'x' * 900}\n" * 50, traceback)
+        for rank in range(7)
+    ]
+    text = wording.render(judge(endings, 7), cleanup="", log="")
+    assert len(text.splitlines()) <= 24
+    assert max(map(len, text.splitlines())) < 510
+    assert "own.py" in text
+    assert "line 98" in text
+    assert "ranks 3-6 failed too" in text
+
+
+def test_only_a_transport_error_marks_a_victim():
+    assert LOST_PEER.search("[gloo/transport/tcp/pair.cc:547] Connection closed by peer [::1]:2")
+    assert LOST_PEER.search("ncclRemoteError: A call failed possibly due to a network error")
+    assert not LOST_PEER.search("ConnectionResetError: [Errno 104] Connection reset by peer")
+
+
+def test_the_start_of_a_chain_of_exceptions_is_found():
+    first = "Traceback (most recent call last):\n  File \"a.py\", line 1\nKeyError: 'x'"
+    chain = f"{first}\n\nDuring handling of the above exception, another occurred:\n\n{first}"
+    assert tracebacks.first_cause(chain) == "KeyError: 'x'"
+    assert tracebacks.first_cause(first) == ""
+
+
+@pytest.mark.parametrize(
+    ("ranks", "text"),
+    [
+        ([2], "rank 2"),
+        ([3, 0, 1], "ranks 0-1, 3"),
+        (range(0, 40, 2), "ranks 0, 2, 4, 6, 8, 10, 12, 14 and 12 more"),
+    ],
+)
+def test_ranks_are_folded(ranks, text):
+    assert describe_ranks(ranks) == text
