@@ -4,11 +4,13 @@ Names load on first use, so that importing distops costs nothing and starts no f
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
+TYPE_CHECKING = False  # Every rank loads this module, and `typing` is slow to import.
 if TYPE_CHECKING:
+    from typing import Any
+
     from distops.backends.sync import barrier as barrier
     from distops.backends.sync import main_first as main_first
     from distops.core.errors import DistopsError as DistopsError
@@ -39,7 +41,7 @@ _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)  # noqa: PLE0605
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     if name not in _HOMES:
         raise AttributeError(f"module 'distops' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"distops.{_HOMES[name]}"), name)

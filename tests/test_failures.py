@@ -23,6 +23,7 @@ FAULTS = {
     "segfault": ("signal", 139, "in go_wrong"),
     "exit3": ("exit", 3, "exited with code 3"),
     "exit0": ("early_exit", 1, EARLY),
+    "return": ("early_exit", 1, EARLY),
     "absent": ("early_exit", 1, EARLY),
 }
 STEADY = """

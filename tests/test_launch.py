@@ -84,7 +84,7 @@ def test_the_scripts_own_hook_runs_to_its_end_and_picks_the_code(jobs):
     assert job.verdict["message"] == "KeyError: 7"
 
 
-def test_a_module_beside_the_script_wins_over_one_that_the_probe_uses(jobs):
+def test_a_module_beside_the_script_wins_over_one_of_the_standard_library(jobs):
     jobs.script("VALUE = 'mine'", "token.py")
     assert (
         "mine" in jobs.launch(jobs.script("import token; print(token.VALUE)")).ends_with(0).output

@@ -1,7 +1,7 @@
 import pytest
 
-from distops.core.frameworks import LOST_PEER
-from distops.core.ranks import describe_ranks
+from distops.core.failures import LOST_PEER
+from distops.core.spans import describe_ranks
 from distops.launcher import tracebacks, wording
 from distops.launcher.verdict import Ending, judge
 

@@ -6,10 +6,10 @@ from importlib.util import find_spec
 
 from distops.backends.protocol import Backend
 from distops.backends.single import SingleBackend
-from distops.core import frameworks
+from distops.core import frameworks, variables
 from distops.core.errors import DistopsError
 from distops.core.extras import check_installed
-from distops.core.ranks import BACKEND_VARIABLE, world
+from distops.core.ranks import world
 
 _FRAMEWORKS = ("torch", "jax")
 _current: Backend | None = None
@@ -17,7 +17,7 @@ _current: Backend | None = None
 
 def choose(name: str | None) -> Backend:
     """The backend that was named, else the launcher's, else the one framework in use."""
-    launched = os.environ.get(BACKEND_VARIABLE)
+    launched = os.environ.get(variables.BACKEND)
     if name and launched and name != launched:
         raise DistopsError(
             f"the script asks for the {name!r} backend, but was launched with --backend "
@@ -51,7 +51,7 @@ def _imported() -> list[str]:
 
 
 def _in_use() -> str | None:
-    if launched := os.environ.get(BACKEND_VARIABLE):
+    if launched := os.environ.get(variables.BACKEND):
         return launched
     if frameworks.torch_group() is not None:
         return "torch"

@@ -5,7 +5,6 @@ import os
 import shlex
 import signal
 import sys
-from dataclasses import replace
 
 from distops.cli import parsing, torchrun_flags
 from distops.cli.torchrun_flags import add_flag
@@ -28,7 +27,7 @@ def main(words: list[str]) -> int:
     if arguments.dry_run:
         _print_plan(job)
         return 0
-    return launch(job)
+    os._exit(launch(job))  # Nothing is buffered, and unloading Python would add to every launch.
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -86,7 +85,7 @@ def _make_job(arguments: argparse.Namespace) -> Job:
         raise DistopsError(f"PET_BACKEND={arguments.backend!r} is unknown: use torch or jax.")
     is_jax_on_cpu = arguments.backend == "jax" and os.environ.get("JAX_PLATFORMS") == "cpu"
     gpus = 0 if is_jax_on_cpu else devices.count_gpus(os.environ)
-    job = Job(
+    return Job(
         program=command[0],
         arguments=tuple(command[1:]),
         mode="module" if arguments.module else "executable" if arguments.no_python else "script",
@@ -97,12 +96,12 @@ def _make_job(arguments: argparse.Namespace) -> Job:
         master_addr=(arguments.master_addr or LOOPBACK).strip("[]"),
         master_port=arguments.master_port,
         role=arguments.role,
+        run_id=arguments.rdzv_id or os.urandom(8).hex(),
         run_dir=arguments.run_dir,
         grace_s=arguments.grace,
         console_ranks=arguments.console_ranks,
         stop_signals=arguments.signals_to_handle,
     )
-    return replace(job, run_id=arguments.rdzv_id) if arguments.rdzv_id else job
 
 
 def _print_plan(job: Job) -> None:

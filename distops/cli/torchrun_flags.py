@@ -2,14 +2,12 @@
 
 import argparse
 import os
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from distops.core.errors import DistopsError
 
 
-@dataclass(frozen=True)
-class Limit:
+class Limit(NamedTuple):
     """A flag that is honoured only with the values that ask for what distops does anyway."""
 
     remedy: str

@@ -1,26 +1,29 @@
-"""The socket between a supervisor and the processes of its ranks: one JSON object a packet."""
+"""The socket between a supervisor and the processes of its ranks: one dict a packet.
 
-import json
-import socket
-from collections.abc import Sequence
-from typing import Any
+Both ends are on one machine and belong to one user. `_socket` and `marshal` are used because
+`socket` and `json` take longer to import than Python takes to start.
+"""
 
-ADDRESS_VARIABLE = "DISTOPS_SUPERVISOR"
+from __future__ import annotations
+
+import _socket
+import marshal
+import sys
+
+TYPE_CHECKING = False  # See `distops.core.boot`.
+if TYPE_CHECKING:
+    from typing import Any
+
 MAX_PACKET_BYTES = 200_000
+_MARSHAL_VERSION = 4  # A rank may run under another Python.
+_FD_BYTES = 4
 
-Message = dict[str, Any]
-
-
-def listen(address: str) -> socket.socket:
-    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    listener.bind(f"\0{address}")  # Abstract, so no file outlives the job.
-    listener.listen(socket.SOMAXCONN)
-    listener.setblocking(False)
-    return listener
+Message = dict[str, "Any"]
+Link = _socket.socket
 
 
-def connect(address: str) -> socket.socket:
-    link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+def connect(address: str) -> Link:
+    link = Link(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
     try:
         link.setblocking(True)  # Whatever socket.setdefaulttimeout says.
         link.connect(f"\0{address}")
@@ -30,19 +33,19 @@ def connect(address: str) -> socket.socket:
     return link
 
 
-def send(link: socket.socket, message: Message, fds: Sequence[int] = ()) -> None:
-    packet = json.dumps(message, ensure_ascii=False).encode(errors="backslashreplace")
-    if fds:
-        socket.send_fds(link, [packet], fds)
-    else:
-        link.send(packet, socket.MSG_NOSIGNAL)
+def send(link: Link, message: Message, fds: tuple[int, ...] = ()) -> None:
+    numbers = b"".join(fd.to_bytes(_FD_BYTES, sys.byteorder) for fd in fds)
+    attached = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, numbers)] if fds else []
+    link.sendmsg([marshal.dumps(message, _MARSHAL_VERSION)], attached, _socket.MSG_NOSIGNAL)
 
 
-def receive(link: socket.socket) -> tuple[Message | None, list[int]]:
+def receive(link: Link) -> tuple[Message | None, list[int]]:
     """The next message and the descriptors that came with it; None once the other end is gone."""
+    room = _socket.CMSG_SPACE(4 * _FD_BYTES)
     try:
-        packet, fds, _, _ = socket.recv_fds(link, MAX_PACKET_BYTES, 4)
+        packet, attached, _, _ = link.recvmsg(MAX_PACKET_BYTES, room, _socket.MSG_CMSG_CLOEXEC)
     except ConnectionResetError:
         # The other end died with our messages unread. Its own last words are still queued.
         return receive(link)
-    return (json.loads(packet) if packet else None), fds
+    fds = [fd for _, _, numbers in attached for fd in memoryview(numbers).cast("i")]
+    return (marshal.loads(packet) if packet else None), fds

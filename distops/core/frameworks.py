@@ -4,22 +4,17 @@ The probe's thread calls these while the main thread may be halfway through an i
 attribute is looked up with a default.
 """
 
-import re
-import signal
+from __future__ import annotations
+
 import sys
 from types import FrameType
-from typing import Any
 
-# Each alternative names a transport, so that a reset download is not taken for a lost rank.
-LOST_PEER = re.compile(
-    r"gloo.{0,300}(?:by peer|Connection (?:reset|closed|refused)|Broken pipe|Socket (?:unexpectedly"
-    r" )?closed|Read error|Timed out waiting|Application timeout caused pair closure)"
-    r"|ncclRemoteError|remote process exited|NCCL communicator was aborted"
-    r"|DistNetworkError|DistStoreError|failed to recv, got 0 bytes"
-    r"|JAX distributed service detected fatal errors|from coordination service"
-    r"|CoordinationService/|Gloo context initialization failed",
-    re.IGNORECASE,
-)
+TYPE_CHECKING = False  # See `distops.core.boot`.
+if TYPE_CHECKING:
+    import signal
+    from typing import Any
+else:
+    import _signal as signal
 
 # Calls that return only once every rank has made them, as (end of file name, function).
 _NEEDS_EVERY_RANK = (
@@ -69,18 +64,43 @@ def is_leaving(frame: FrameType | None) -> bool:
 
 def waits_for_peers(frame: FrameType | None) -> bool:
     """Whether a process, given that it uses no CPU, must be waiting for another rank."""
-    return _is_inside(frame, _NEEDS_EVERY_RANK) or _has_unfinished_cpu_arrays()
-
-
-def _has_unfinished_cpu_arrays() -> bool:
+    if _is_inside(frame, _NEEDS_EVERY_RANK):
+        return True
     # Only on the CPU does an idle host prove that an unfinished computation is not running.
     backends = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", {})
-    if jax_cluster() is None or "cpu" not in backends:
+    if frame is None or jax_cluster() is None or set(backends) != {"cpu"}:
         return False
     try:
-        return any(not array.is_ready() for array in backends["cpu"].live_arrays())
+        return _is_calling_jax(frame) or not all(
+            a.is_ready() for a in backends["cpu"].live_arrays()
+        )
     except RuntimeError:
         return False  # An array was donated meanwhile, so the process is at work.
+
+
+def _is_calling_jax(frame: FrameType) -> bool:
+    """A small jitted function runs on the caller's thread, with no Python frame of its own."""
+    import dis
+    import inspect
+
+    if frame.f_globals.get("__name__", "").startswith("jax."):
+        return True
+    earlier = [step for step in dis.get_instructions(frame.f_code) if step.offset <= frame.f_lasti]
+    starts = [
+        step.positions and (step.positions.lineno, step.positions.col_offset) for step in earlier
+    ]
+    # In `self.step(x)`, the call and the loads of `self` and `step` all start in one column.
+    callee: Any = None
+    for step, start in zip(earlier, starts, strict=True):
+        if start != starts[-1] or not isinstance(step.argval, str):
+            continue
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            callee = inspect.getattr_static(callee, step.argval, None)
+        else:
+            callee = {**frame.f_globals, **frame.f_locals}.get(step.argval)
+        if callee is sys.modules["jax"] or type(callee).__module__.startswith(("jax.", "jaxlib.")):
+            return True
+    return False
 
 
 def _is_inside(frame: FrameType | None, calls: tuple[tuple[str, str], ...]) -> bool:

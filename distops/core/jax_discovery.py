@@ -5,14 +5,19 @@ JAX has no variables for the process count and id. It asks the subclasses of its
 itself and does not depend on this.
 """
 
+from __future__ import annotations
+
 import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-from typing import Any
 
 from distops.core import probe
+
+TYPE_CHECKING = False  # See `distops.core.boot`.
+if TYPE_CHECKING:
+    from typing import Any
 
 _CLUSTERS = "jax._src.clusters"
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from distops.core import capture, jsonlines
+from distops.core import capture, jsonlines, variables
 from distops.core.errors import DistopsError
 from distops.core.ranks import world
-from distops.core.rundir import RUN_DIR_VARIABLE, RunDir, StrPath, log_name
+from distops.core.rundir import RunDir, StrPath, log_name
 
 
 class _RankHandler(logging.Handler):
@@ -51,7 +51,7 @@ class _RankHandler(logging.Handler):
             sys.stderr.write(f"[rank {rank}] {text}")
 
     def _append(self, rank: int, data: bytes) -> None:
-        named = os.environ.get(RUN_DIR_VARIABLE)
+        named = os.environ.get(variables.RUN_DIR)
         directory = self.directory or (RunDir(named).logs if named else None)
         if directory is None:
             return

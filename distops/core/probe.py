@@ -7,18 +7,18 @@ waits in a collective. Without a supervisor every function here does nothing.
 import _thread
 import mmap
 import os
-import signal
 import sys
-import threading
 import time
-import traceback
 from types import TracebackType
 
-from distops.core import channel, frameworks
+from distops.core import channel, frameworks, variables
 from distops.core.channel import Message
 
-_MAX_TRACEBACK_CHARS = 24_000
-_MAX_MESSAGE_CHARS = 4_000
+TYPE_CHECKING = False  # See `distops.core.boot`.
+if TYPE_CHECKING:
+    import signal
+else:
+    import _signal as signal
 
 
 class _Probe:
@@ -27,6 +27,7 @@ class _Probe:
         self._rank = int(os.environ["RANK"])
         self._step: memoryview | None = None
         self._has_joined = False
+        self._main_thread = _thread.get_ident()
         self.is_watching = False
 
     def send(self, kind: str, fields: Message, fds: tuple[int, ...] = ()) -> bool:
@@ -62,12 +63,15 @@ class _Probe:
     def _answer(self) -> None:
         try:
             while (question := channel.receive(self._link)[0]) is not None:
+                if question.get("stop") and frameworks.swallows_sigterm():
+                    # With a peer gone there is nothing that JAX could do with its grace.
+                    os.kill(os.getpid(), signal.SIGKILL)
                 self.send("status", self._status(question))
         except OSError:
             return  # The script closed our socket. Its exit code and its log still speak for it.
 
     def _status(self, question: Message) -> Message:
-        main = threading.main_thread().ident or 0
+        main = self._main_thread
         frame = sys._current_frames().get(main)
         is_joined = frameworks.joined_as() is not None
         self._has_joined |= is_joined
@@ -75,7 +79,6 @@ class _Probe:
             "cpu_s": time.process_time(),
             "is_leaving": frameworks.is_leaving(frame),
             "left_group": self._has_joined and not is_joined,
-            "swallows_sigterm": frameworks.swallows_sigterm(),
         }
         if question.get("peer_left"):
             status["waits_for_peers"] = frameworks.waits_for_peers(frame)
@@ -118,37 +121,21 @@ def report_step(step: int) -> None:
 
 
 def describe(error: BaseException) -> Message:
-    """How an exception ends a rank, in the fields that a verdict needs."""
-    chain = _chain(error)
-    lost_peer = any(frameworks.LOST_PEER.search(_summary(link)) for link in chain)
-    if isinstance(error, SystemExit):
-        is_number = error.code is None or isinstance(error.code, int)
-        fields = {
-            "kind": "exit",
-            "code": int(error.code or 0) % 256 if is_number else 1,
-            "message": "" if is_number else _clip(str(error.code), _MAX_MESSAGE_CHARS),
-        }
-        if len(chain) > 1 and fields["code"]:  # `except Exception: sys.exit(1)`
-            fields["traceback"] = _traceback(chain[1])
-            fields["message"] = fields["message"] or _summary(chain[1])
-        return {**fields, "lost_peer": lost_peer}
-    return {
-        "kind": "exception",
-        "code": 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1,
-        "message": _summary(error),
-        "traceback": _traceback(error),
-        "lost_peer": lost_peer,
-    }
+    if isinstance(error, SystemExit) and error.code in (0, None) and error.__context__ is None:
+        return {"kind": "exit", "code": 0}
+    from distops.core.failures import describe
+
+    return describe(error)
 
 
 def _connected() -> _Probe | None:
     global _probe
-    if _probe is None and (address := os.environ.get(channel.ADDRESS_VARIABLE)):
+    if _probe is None and (address := os.environ.get(variables.SUPERVISOR)):
         try:
             _probe = _Probe(address)
         except OSError as error:
             print(f"distops: cannot reach this job's supervisor: {error}", file=sys.stderr)
-            del os.environ[channel.ADDRESS_VARIABLE]
+            del os.environ[variables.SUPERVISOR]
     return _probe
 
 
@@ -167,23 +154,3 @@ def _exception_in_flight(thread: int) -> BaseException | None:
     found: object = sys._current_exceptions().get(thread)
     error = found[1] if isinstance(found, tuple) else found  # A tuple before Python 3.12.
     return error if isinstance(error, BaseException) else None
-
-
-def _chain(error: BaseException | None) -> list[BaseException]:
-    chain: list[BaseException] = []
-    while error is not None and not any(error is seen for seen in chain):
-        chain.append(error)
-        error = error.__cause__ or error.__context__
-    return chain
-
-
-def _summary(error: BaseException) -> str:
-    return _clip("".join(traceback.format_exception_only(error)).rstrip(), _MAX_MESSAGE_CHARS)
-
-
-def _traceback(error: BaseException) -> str:
-    return _clip("".join(traceback.format_exception(error)), _MAX_TRACEBACK_CHARS)
-
-
-def _clip(text: str, limit: int) -> str:
-    return text if len(text) <= limit else f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"

@@ -5,11 +5,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from distops.core import frameworks
+from distops.core import frameworks, variables
 from distops.core.errors import DistopsError
-
-ATTEMPT_VARIABLE = "DISTOPS_ATTEMPT"
-BACKEND_VARIABLE = "DISTOPS_BACKEND"
 
 
 @dataclass(frozen=True)
@@ -68,7 +65,7 @@ def world() -> World:
     """Local. This process's place in its job, read now. Starts no framework."""
     environ = os.environ
     host = os.uname().nodename
-    attempts = (ATTEMPT_VARIABLE, "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
+    attempts = (variables.ATTEMPT, "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
     attempt = next((_number(environ, name) for name in attempts if environ.get(name)), 0)
     names = find_launcher(environ)
     if names is None:
@@ -102,20 +99,6 @@ def find_launcher(environ: Mapping[str, str]) -> Variables | None:
             continue  # srun's PMI plugin sets these too, and its own variables say more.
         return names
     return None
-
-
-def describe_ranks(ranks: "list[int] | set[int] | range") -> str:
-    """`[0, 1, 3]` as "ranks 0-1, 3". Past 8 spans the rest are only counted."""
-    spans: list[list[int]] = []
-    for rank in sorted(ranks):
-        if spans and spans[-1][1] == rank - 1:
-            spans[-1][1] = rank
-        else:
-            spans.append([rank, rank])
-    text = ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in spans[:8])
-    if rest := sum(high - low + 1 for low, high in spans[8:]):
-        text += f" and {rest:,} more"
-    return f"rank {text}" if len(ranks) == 1 else f"ranks {text}"
 
 
 def _in_step(environ: Mapping[str, str]) -> bool:

@@ -12,9 +12,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from distops.core import variables
 from distops.core.errors import DistopsError
 
-RUN_DIR_VARIABLE = "DISTOPS_RUN_DIR"
 FORMAT = 1
 _RUNS = Path("runs")
 
@@ -40,12 +40,12 @@ class RunDir:
     @classmethod
     def choose(cls, named: StrPath | None, program: str) -> "RunDir":
         """The directory that was asked for, else a name for a new one. Makes nothing."""
-        return cls(named or os.environ.get(RUN_DIR_VARIABLE) or _new_name(program))
+        return cls(named or os.environ.get(variables.RUN_DIR) or _new_name(program))
 
     @classmethod
     def claim(cls, named: StrPath | None, program: str) -> "RunDir":
         """Make or reopen the directory, and lock it for as long as this job lives."""
-        named = named or os.environ.get(RUN_DIR_VARIABLE)
+        named = named or os.environ.get(variables.RUN_DIR)
         run_dir = cls(named or _new_name(program))
         try:
             if not named:
@@ -58,7 +58,7 @@ class RunDir:
         except OSError as error:
             raise DistopsError(
                 f"cannot write to the run directory {run_dir.path} ({error.strerror}): name "
-                f"another with --run-dir or {RUN_DIR_VARIABLE}."
+                f"another with --run-dir or {variables.RUN_DIR}."
             ) from error
         if run_dir.path.parent == _RUNS.resolve():
             run_dir._become_latest()

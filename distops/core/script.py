@@ -1,19 +1,23 @@
 """Runs a script or a module as `python` itself would, and reports how it ended."""
 
+from __future__ import annotations
+
 import atexit
 import builtins
 import faulthandler
 import gc
 import io
 import os
-import runpy
 import sys
 import zipimport
 from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from types import ModuleType, TracebackType
-from typing import Any
 
-from distops.core import jax_discovery, probe
+from distops.core import probe, variables
+
+TYPE_CHECKING = False  # See `distops.core.boot`.
+if TYPE_CHECKING:
+    from typing import Any
 
 
 def run(arguments: list[str]) -> None:
@@ -21,15 +25,22 @@ def run(arguments: list[str]) -> None:
     pid = os.getpid()
     faulthandler.enable()
     probe.attach(hook_exceptions=False)
-    if os.environ.get("DISTOPS_BACKEND") == "jax":
+    if os.environ.get(variables.BACKEND) == "jax":
+        from distops.core import jax_discovery
+
         jax_discovery.install()
 
     ending: dict[str, Any] = {}
 
     def report(error: BaseException) -> None:
-        if os.getpid() == pid:  # A child that the script forked unwinds through here too.
+        if os.getpid() != pid:  # A child that the script forked unwinds through here too.
+            return
+        try:
             ending.update(probe.describe(error))
-            probe.report("ending", ending)
+        except Exception as problem:  # Out of memory or of files, say. The log still has it.
+            print(f"distops: cannot describe how this rank ended: {problem!r}", file=sys.stderr)
+            ending.update(kind="exception", code=1, message=type(error).__name__)
+        probe.report("ending", ending)
 
     @atexit.register  # The first to be registered is the last to run.
     def report_wound_up() -> None:
@@ -54,19 +65,17 @@ def _execute(arguments: list[str]) -> None:
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     sys.orig_argv = [sys.orig_argv[0], "-u", *arguments]
-    # The function that the interpreter itself calls for `-m`.
-    run_module_as_main: Any = vars(runpy)["_run_module_as_main"]
     if arguments[0] == "-m":
         sys.argv = ["-m", *arguments[2:]]
         _search_first(os.getcwd())
-        run_module_as_main(arguments[1])
+        _run_module_as_main(arguments[1])
         return
 
     sys.argv = arguments
     path = os.path.join(os.getcwd(), arguments[0])
     if os.path.isdir(path) or _is_zip(path):
         sys.path.insert(0, path)
-        run_module_as_main("__main__", False)
+        _run_module_as_main("__main__", False)
         return
 
     _search_first(os.path.dirname(os.path.realpath(path)))
@@ -81,6 +90,12 @@ def _execute(arguments: list[str]) -> None:
     exec(code, vars(main))
 
 
+def _run_module_as_main(*arguments: object) -> None:
+    import runpy
+
+    vars(runpy)["_run_module_as_main"](*arguments)  # What the interpreter itself calls for `-m`.
+
+
 def _is_zip(path: str) -> bool:
     try:
         zipimport.zipimporter(path)
@@ -90,15 +105,8 @@ def _is_zip(path: str) -> bool:
 
 
 def _search_first(folder: str) -> None:
-    if sys.flags.safe_path:
-        return
-    sys.path.insert(0, folder)
-    # The script's own `token.py` or `select.py` must win over the one that the probe loaded.
-    for name, module in list(sys.modules.items()):
-        origin = getattr(getattr(module, "__spec__", None), "origin", None)
-        is_from_a_file = origin not in (None, "built-in", "frozen")
-        if is_from_a_file and os.path.isfile(os.path.join(folder, f"{name}.py")):
-            del sys.modules[name]
+    if not sys.flags.safe_path:
+        sys.path.insert(0, folder)
 
 
 def _flush_open_files() -> None:

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from distops.core import variables
 from distops.core.errors import DistopsError
-from distops.core.ranks import BACKEND_VARIABLE
 
 _ODD = 0x9E37_79B9_7F4A_7C15
 
@@ -60,7 +60,7 @@ def check_seed(name: str, value: Any) -> int:
 
 def _torch_if_used() -> Any:
     """A script may import torch only after seeding, so it is loaded unless JAX is in use."""
-    uses_jax = "jax" in sys.modules or os.environ.get(BACKEND_VARIABLE) == "jax"
+    uses_jax = "jax" in sys.modules or os.environ.get(variables.BACKEND) == "jax"
     if sys.modules.get("torch") or (not uses_jax and find_spec("torch")):
         return import_module("torch")
     return None

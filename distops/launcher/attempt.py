@@ -5,7 +5,7 @@ import os
 import signal
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from distops.core.channel import Message
 from distops.core.rundir import RunDir
@@ -27,8 +27,7 @@ _FAST_TICK_S = 0.02
 _LINGER_S = 0.2
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     verdict: Verdict | None
     stop_signal: int | None  # What the launcher itself received.
     processes: int  # How many the job had when it began to end.
@@ -111,10 +110,8 @@ class Attempt:
         self._wait(0)
         for rank in self._ranks:
             rank.is_being_stopped = True
-        # With a peer gone there is nothing that JAX could do with its grace.
-        deaf = {r.pid for r in self._ranks if has_failed and r.status.get("swallows_sigterm")}
         everyone = descendants(psutil.Process())
-        send_signal([p for p in everyone if p.pid in deaf], signal.SIGKILL)
+        self._switchboard.ask({"stop": has_failed})
         send_signal(everyone, signal.SIGTERM if signum == signal.SIGKILL else signum)
         self._wait_until_gone(time.monotonic() + self._job.grace_s)
 

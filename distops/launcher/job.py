@@ -4,10 +4,9 @@ import os
 import shutil
 import signal
 import sys
-from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from distops.core.errors import DistopsError
 from distops.core.extras import check_installed
@@ -17,8 +16,7 @@ MAX_LOCAL_RANKS = 1024
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     program: str
     arguments: tuple[str, ...] = ()
     mode: Literal["script", "module", "executable"] = "script"
@@ -29,8 +27,7 @@ class Job:
     master_addr: str = LOOPBACK
     master_port: int | None = None
     role: str = "default"
-    run_id: str = field(default_factory=lambda: os.urandom(8).hex())
-    hash_seed: int = 0
+    run_id: str = "none"
     run_dir: str | None = None
     grace_s: float = 2.0
     console_ranks: frozenset[int] | None = None  # None shows them all.

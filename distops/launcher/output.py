@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 from distops.core import jsonlines
 from distops.core.capture import FILE_ONLY
-from distops.core.frameworks import LOST_PEER
+from distops.core.failures import LOST_PEER
 from distops.launcher.console import STDERR, STDOUT, Console
 from distops.launcher.lines import LineSplitter
 

@@ -2,17 +2,17 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from distops.core.ranks import ATTEMPT_VARIABLE, BACKEND_VARIABLE
-from distops.core.rundir import RUN_DIR_VARIABLE, RunDir
+from distops.core import variables
+from distops.core.rundir import RunDir
 from distops.launcher.job import LOOPBACK, Job
 
+_HASH_SEED = "0"  # Fixed, so that a rerun walks its sets in the same order too.
 _BOOT = os.path.join(os.path.dirname(os.path.dirname(__file__)), "core", "boot")
 
 
-@dataclass(frozen=True)
-class RankPlan:
+class RankPlan(NamedTuple):
     rank: int
     command: tuple[str, ...]
     variables: dict[str, str]  # On top of the launcher's own environment.
@@ -34,12 +34,12 @@ def make_plan(
         "TORCHELASTIC_RESTART_COUNT": "0",
         "TORCHELASTIC_MAX_RESTARTS": "0",
         "TORCHELASTIC_USE_AGENT_STORE": "False",  # Rank 0 hosts the store.
-        RUN_DIR_VARIABLE: str(run_dir.path),
-        ATTEMPT_VARIABLE: str(attempt),
-        BACKEND_VARIABLE: job.backend or "",
+        variables.RUN_DIR: str(run_dir.path),
+        variables.ATTEMPT: str(attempt),
+        variables.BACKEND: job.backend or "",
     }
     if shared["PYTHONHASHSEED"] == "random":
-        shared["PYTHONHASHSEED"] = str(job.hash_seed)
+        shared["PYTHONHASHSEED"] = _HASH_SEED
     if job.backend == "jax":
         shared |= _jax_variables(job, environ, port)
     return [
@@ -59,7 +59,7 @@ def make_plan(
 
 def _defaults(job: Job) -> dict[str, str]:
     """Variables that the user's own settings override."""
-    defaults = {"PYTHONHASHSEED": str(job.hash_seed), "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    defaults = {"PYTHONHASHSEED": _HASH_SEED, "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     if job.ranks > 1:
         defaults["OMP_NUM_THREADS"] = "1"
     if job.master_addr == LOOPBACK:
@@ -79,12 +79,12 @@ def _command(job: Job, rank: int) -> tuple[str, ...]:
 
 def _jax_variables(job: Job, environ: Mapping[str, str], port: int) -> dict[str, str]:
     host = f"[{job.master_addr}]" if ":" in job.master_addr else job.master_addr
-    variables = dict.fromkeys(
+    added = dict.fromkeys(
         ("JAX_COORDINATOR_ADDRESS", "JAX_COORDINATOR_BIND_ADDRESS"), f"{host}:{port}"
     )
     if job.mode == "executable":
-        variables["PYTHONPATH"] = os.pathsep.join(filter(None, (_BOOT, environ.get("PYTHONPATH"))))
-    return variables
+        added["PYTHONPATH"] = os.pathsep.join(filter(None, (_BOOT, environ.get("PYTHONPATH"))))
+    return added
 
 
 def _jax_devices(job: Job, rank: int) -> dict[str, str]:

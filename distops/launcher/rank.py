@@ -5,12 +5,11 @@ import os
 import signal
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from distops.core.channel import Message
-from distops.core.frameworks import LOST_PEER
+from distops.core.failures import LOST_PEER
 from distops.launcher import tracebacks
 from distops.launcher.output import RankOutput
 from distops.launcher.verdict import Ending
@@ -86,7 +85,7 @@ class Rank:
         self.hook_done_at = self.hook_done_at or time.monotonic()
         if self._ending is not None and self._ending.is_failure:
             if returncode > 0 and self._ending.kind == "exception" and not self.is_being_stopped:
-                self._ending = replace(self._ending, code=returncode)  # The hook may choose it.
+                self._ending = self._ending._replace(code=returncode)  # The hook may choose it.
         elif returncode == 0:
             self._record(self._make_ending(kind="exit", code=0))
         else:

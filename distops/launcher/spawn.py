@@ -6,7 +6,7 @@ import os
 import subprocess
 from contextlib import suppress
 
-from distops.core import capture, channel
+from distops.core import capture, variables
 from distops.core.errors import DistopsError
 from distops.launcher import prctl
 from distops.launcher.console import STDERR, STDOUT
@@ -26,8 +26,8 @@ def spawn(plan: RankPlan, supervisor_address: str) -> tuple[int, dict[int, int]]
             env={
                 **os.environ,
                 **plan.variables,
-                channel.ADDRESS_VARIABLE: supervisor_address,
-                capture.PIPE_VARIABLE: capture.identify(pipes[STDERR][1]),
+                variables.SUPERVISOR: supervisor_address,
+                variables.STDERR_PIPE: capture.identify(pipes[STDERR][1]),
             },
             stdin=None if plan.rank == 0 else subprocess.DEVNULL,
             stdout=pipes[STDOUT][1],

@@ -73,9 +73,10 @@ class _Supervisor:
         with self._recording():
             run_dir.errors.mkdir(exist_ok=True)
             self._record("attempt_started", ranks=job.ranks, pid=os.getppid())
-            write_record(run_dir, sys.argv, backend=job.backend, size=job.ranks, nodes=1)
         attempt = Attempt(job, run_dir, self._attempt, self._loop, self._console)
         attempt.start(make_plan(job, run_dir, os.environ, port=port.number, attempt=self._attempt))
+        with self._recording():
+            write_record(run_dir, sys.argv, backend=job.backend, size=job.ranks, nodes=1)
         outcome = attempt.supervise()
         self.was_stopped = outcome.stop_signal is not None
         code, text, verdict = self._conclude(outcome)

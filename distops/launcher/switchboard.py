@@ -16,7 +16,10 @@ class Switchboard:
     def __init__(self, loop: Loop, deliver: Callable[[Message, list[int]], None]) -> None:
         self.address = f"distops-{os.urandom(12).hex()}"
         self._loop, self._deliver = loop, deliver
-        self._listener = channel.listen(self.address)
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._listener.bind(f"\0{self.address}")  # Abstract, so no file outlives the job.
+        self._listener.listen(socket.SOMAXCONN)
+        self._listener.setblocking(False)
         self._links: set[socket.socket] = set()
         self._probes: dict[int, socket.socket] = {}
         loop.watch(self._listener.fileno(), self._accept)
@@ -70,7 +73,7 @@ class Switchboard:
                 self._deliver(message, fds)
             except BlockingIOError:
                 return
-            except (ValueError, LookupError, TypeError):
+            except (ValueError, EOFError, LookupError, TypeError):
                 break  # Not one of our probes.
         self._loop.forget(link.fileno())
         self._links.remove(link)

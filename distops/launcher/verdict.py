@@ -3,13 +3,12 @@
 import re
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 HANG_CODE, PREEMPTED_CODE, USAGE_CODE = 124, 75, 2
 
 
-@dataclass(frozen=True)
-class Ending:
+class Ending(NamedTuple):
     """How one rank ended, or is about to."""
 
     rank: int
@@ -33,8 +32,7 @@ class Ending:
         return self.is_failure and self.is_certain and not self.lost_peer
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     culprit: Ending
     exit_code: int
     same_error: tuple[int, ...]  # With the culprit.
@@ -53,9 +51,9 @@ def judge(endings: Sequence[Ending], size: int, *, oom_struck: bool = False) -> 
     by_themselves = {e.rank for e in endings if e.is_certain and not e.lost_peer}
     lost_peer = set(range(size)) - by_themselves - {culprit.rank}
     if not culprit.is_failure:
-        culprit = replace(culprit, kind="early_exit")
+        culprit = culprit._replace(kind="early_exit")
     elif oom_struck and culprit.code == 128 + signal.SIGKILL:
-        culprit = replace(culprit, kind="oom")
+        culprit = culprit._replace(kind="oom")
     return Verdict(
         culprit,
         _exit_code(culprit),

@@ -5,7 +5,7 @@ import re
 import signal
 from typing import Any
 
-from distops.core.ranks import describe_ranks
+from distops.core.spans import describe_ranks
 from distops.launcher import tracebacks
 from distops.launcher.verdict import Ending, Verdict
 
@@ -22,7 +22,7 @@ def render(verdict: Verdict, *, cleanup: str, log: str) -> str:
     lines = [f"root cause: {who} {deed(culprit)}{where}"]
     lines += [f"  {line}" for line in _details(culprit)]
     if len(verdict.same_error) > 1:
-        lines.append(f"{describe_ranks(set(verdict.same_error))} all failed this way.")
+        lines.append(f"{describe_ranks(verdict.same_error)} all failed this way.")
     for other in verdict.others[:2]:
         headline = f": {other.message.splitlines()[0]}" if other.message else "."
         lines.append(f"rank {other.rank} also {deed(other)}{headline}")
@@ -30,7 +30,7 @@ def render(verdict: Verdict, *, cleanup: str, log: str) -> str:
         lines.append(f"{describe_ranks(rest)} failed too.")
     if verdict.lost_peer:
         whose = "its" if len(verdict.lost_peer) == 1 else "their"
-        cleanup = f"{describe_ranks(set(verdict.lost_peer))} only lost {whose} peer. {cleanup}"
+        cleanup = f"{describe_ranks(verdict.lost_peer)} only lost {whose} peer. {cleanup}"
     return "\n".join(map(_printable, [*lines, cleanup, f"full log: {log}"]))
 
 

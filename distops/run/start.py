@@ -6,7 +6,7 @@ import sys
 from distops.backends.choice import choose
 from distops.backends.protocol import Backend
 from distops.backends.sync import decide_on_main
-from distops.core import channel, probe
+from distops.core import probe, variables
 from distops.core.logs import log_into
 from distops.core.ranks import world
 from distops.core.record import write_record
@@ -42,7 +42,7 @@ def init(
 
 
 def _open_directory(backend: Backend, named: StrPath | None) -> RunDir:
-    launchers = RunDir.choose(None, "") if channel.ADDRESS_VARIABLE in os.environ else None
+    launchers = RunDir.choose(None, "") if variables.SUPERVISOR in os.environ else None
     if launchers and (named is None or RunDir(named).path == launchers.path):
         return launchers
     claimed: list[RunDir] = []

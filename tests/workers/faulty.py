@@ -9,6 +9,8 @@ import sys
 import threading
 import time
 
+import numpy as np
+
 FRAMEWORK, FAULT = sys.argv[1:3]
 RANK, CULPRIT = int(os.environ["RANK"]), int(os.environ.get("CULPRIT", "1"))
 FOR_EVER = 600
@@ -17,14 +19,18 @@ FOR_EVER = 600
 def join():
     if FRAMEWORK == "jax":
         import jax
-        from jax.experimental.multihost_utils import process_allgather
 
         jax.distributed.initialize()
-        return lambda: process_allgather(RANK)
+        mesh = jax.sharding.Mesh(jax.devices(), ("all",))
+        by_rank, total = jax.NamedSharding(mesh, jax.P("all")), jax.jit(lambda x: (x * x).sum())
+        # JAX runs a small computation at once, and a large one in the background.
+        ones = np.ones(1 if FAULT == "exit0" else 100_000, np.float32)
+        return lambda: float(total(jax.make_array_from_process_local_data(by_rank, ones)))
     import torch
 
     torch.distributed.init_process_group("gloo")
-    return lambda: torch.distributed.all_reduce(torch.ones(1))
+    zero = torch.zeros(1)  # Kept, since gloo aborts when it frees a tensor as Python unloads.
+    return lambda: torch.distributed.all_reduce(zero)
 
 
 def start_helpers():
@@ -47,6 +53,8 @@ def go_wrong():
         ctypes.string_at(0)
     elif FAULT == "hang":
         time.sleep(FOR_EVER)
+    elif FAULT == "return":
+        return
     elif FAULT.startswith("exit"):
         sys.exit(int(FAULT.removeprefix("exit")))
     raise ValueError(f"corrupt sample {16 + 1}")
@@ -66,7 +74,7 @@ try:
         go_wrong()
     if FAULT == "deaf":
         time.sleep(FOR_EVER)
-    while True:
+    while RANK != CULPRIT:
         collective()
 finally:
     if FAULT == "slow_finally":

@@ -1,0 +1,32 @@
+"""How every benchmark prints: our figure, the peer's, their ratio, and the target."""
+
+import os
+import statistics
+import sys
+from pathlib import Path
+
+# The benchmarks start commands from the environment that runs them, and look for no cloud.
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", CUDA_VISIBLE_DEVICES="")
+
+
+def compare(what, ours, theirs, *, peer, unit, target=None):
+    """`ours` and `theirs` are samples of a cost. `target` is the least ratio of their medians."""
+    mine, other = statistics.median(ours), statistics.median(theirs)
+    ratio = other / mine
+    goal = "" if target is None else f"  target {target:g}x: {_outcome(ratio >= target)}"
+    print(
+        f"{what}: {mine:.3g} {unit}, {peer} {other:.3g} {unit}: {ratio:.2f}x "
+        f"(best times {min(theirs) / min(ours):.2f}x){goal}",
+        flush=True,
+    )
+
+
+def limit(what, samples, *, unit, at_most=None):
+    value = statistics.median(samples)
+    goal = "" if at_most is None else f"  target {at_most:g} {unit}: {_outcome(value <= at_most)}"
+    print(f"{what}: {value:.3g} {unit} (worst {max(samples):.3g}){goal}", flush=True)
+
+
+def _outcome(is_met):
+    return "met" if is_met else "MISSED"

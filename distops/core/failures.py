@@ -1,0 +1,64 @@
+"""An exception, as the fields that a verdict needs."""
+
+import re
+import signal
+import traceback
+
+from distops.core.channel import Message
+
+_MAX_TRACEBACK_CHARS = 24_000
+_MAX_MESSAGE_CHARS = 4_000
+
+# Each alternative names a transport, so that a reset download is not taken for a lost rank.
+LOST_PEER = re.compile(
+    r"gloo.{0,300}(?:by peer|Connection (?:reset|closed|refused)|Broken pipe|Socket (?:unexpectedly"
+    r" )?closed|Read error|Timed out waiting|Application timeout caused pair closure)"
+    r"|ncclRemoteError|remote process exited|NCCL communicator was aborted"
+    r"|DistNetworkError|DistStoreError|failed to recv, got 0 bytes"
+    r"|JAX distributed service detected fatal errors|from coordination service"
+    r"|CoordinationService/|Gloo context initialization failed",
+    re.IGNORECASE,
+)
+
+
+def describe(error: BaseException) -> Message:
+    chain = _chain(error)
+    lost_peer = any(LOST_PEER.search(_summary(link)) for link in chain)
+    if isinstance(error, SystemExit):
+        is_number = error.code is None or isinstance(error.code, int)
+        fields = {
+            "kind": "exit",
+            "code": int(error.code or 0) % 256 if is_number else 1,
+            "message": "" if is_number else _clip(str(error.code), _MAX_MESSAGE_CHARS),
+        }
+        if len(chain) > 1 and fields["code"]:  # `except Exception: sys.exit(1)`
+            fields["traceback"] = _traceback(chain[1])
+            fields["message"] = fields["message"] or _summary(chain[1])
+        return {**fields, "lost_peer": lost_peer}
+    return {
+        "kind": "exception",
+        "code": 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1,
+        "message": _summary(error),
+        "traceback": _traceback(error),
+        "lost_peer": lost_peer,
+    }
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    chain: list[BaseException] = []
+    while error is not None and not any(error is seen for seen in chain):
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain
+
+
+def _summary(error: BaseException) -> str:
+    return _clip("".join(traceback.format_exception_only(error)).rstrip(), _MAX_MESSAGE_CHARS)
+
+
+def _traceback(error: BaseException) -> str:
+    return _clip("".join(traceback.format_exception(error)), _MAX_TRACEBACK_CHARS)
+
+
+def _clip(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"

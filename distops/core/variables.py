@@ -1,0 +1,7 @@
+"""The environment variables through which a launcher tells its ranks about their job."""
+
+ATTEMPT = "DISTOPS_ATTEMPT"
+BACKEND = "DISTOPS_BACKEND"
+RUN_DIR = "DISTOPS_RUN_DIR"
+STDERR_PIPE = "DISTOPS_STDERR_PIPE"
+SUPERVISOR = "DISTOPS_SUPERVISOR"
