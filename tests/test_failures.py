@@ -182,3 +182,8 @@ def test_the_out_of_memory_killer_is_named(small_cgroup, jobs):
     job = jobs.start("sh", "-c", command, stdin=subprocess.DEVNULL).ends_with(137)
     assert "out-of-memory killer" in job.output
     assert job.verdict["kind"] == "oom"
+
+
+@pytest.mark.parametrize(("ranks", "words"), [(1, "Its process ended"), (3, "All 3 processes")])
+def test_ranks_that_end_during_the_clean_up_are_counted(jobs, ranks, words):
+    assert words in jobs.launch("-n", ranks, jobs.script("1 / 0")).ends_with(1).output

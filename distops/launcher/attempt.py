@@ -74,8 +74,7 @@ class Attempt:
             self._wait_until_gone(time.monotonic() + _LINGER_S)
 
         leftovers_only = not any(rank.is_alive for rank in self._ranks)
-        dead_ranks = sum(not rank.is_alive for rank in self._ranks)
-        signalled, survivors = self._end_processes(stop_signal or signal.SIGTERM, has_failed)
+        helpers, survivors = self._end_processes(stop_signal or signal.SIGTERM, has_failed)
         ended_in_s = time.monotonic() - began_ending
         endings = [ending for rank in self._ranks if (ending := rank.ending())]
         self._close()
@@ -84,8 +83,8 @@ class Attempt:
             if has_failed
             else None,
             stop_signal,
-            dead_ranks + signalled,
-            signalled if leftovers_only else 0,
+            len(self._ranks) + helpers,
+            helpers if leftovers_only else 0,
             survivors,
             ended_in_s,
         )
@@ -100,7 +99,7 @@ class Attempt:
         return self._loop.signals.pop(0) if self._loop.signals else None
 
     def _end_processes(self, signum: int, has_failed: bool) -> tuple[int, tuple[int, ...]]:
-        """How many processes had to be ended, and the pids of those that could not be."""
+        """How many processes besides the ranks had to be ended, and the pids that could not be."""
         if not self._has_processes:
             return 0, ()
         import psutil  # A job that ends by itself is spared the time that this import takes.
@@ -111,6 +110,7 @@ class Attempt:
         for rank in self._ranks:
             rank.is_being_stopped = True
         everyone = descendants(psutil.Process())
+        helpers = {p.pid for p in everyone} - {rank.pid for rank in self._ranks if rank.is_alive}
         self._switchboard.ask({"stop": has_failed})
         send_signal(everyone, signal.SIGTERM if signum == signal.SIGKILL else signum)
         self._wait_until_gone(time.monotonic() + self._job.grace_s)
@@ -120,7 +120,7 @@ class Attempt:
             send_signal(descendants(psutil.Process()), signal.SIGKILL)
             self._wait(_FAST_TICK_S)
         survivors = descendants(psutil.Process()) if self._has_processes else ()
-        return len(everyone), tuple(sorted(process.pid for process in survivors))
+        return len(helpers), tuple(sorted(process.pid for process in survivors))
 
     def _wait_until_gone(self, deadline: float) -> None:
         # A second Ctrl-C cuts the wait short. Other signals come twice by accident.
