@@ -218,3 +218,8 @@ def test_jobs_started_together_get_their_own_ports_and_directories(jobs):
         job.process.communicate()
         job.ends_with(0)
     assert len(list(jobs.folder.glob("runs/2*"))) == 3
+
+
+def test_a_bare_folder_does_not_hide_an_installed_package(jobs):
+    (jobs.folder / "json").mkdir()
+    assert "usage:" in jobs.launch("-m", "json.tool", "--help").ends_with(0).output

@@ -99,7 +99,14 @@ def _may_be_a_module(name: str) -> bool:
     top, *parts = name.split(".")
     if not top or not all(parts):
         return False
-    spec = PathFinder.find_spec(top, [os.getcwd()]) or find_spec(top)
+    spec = PathFinder.find_spec(top, [os.getcwd()])
+    if spec is None or spec.origin is None:
+        # A bare folder here, such as `wandb/`, yields to a package further down the path.
+        installed = find_spec(top)
+        if spec is None or (installed and installed.origin):
+            spec = installed
+        elif installed:
+            return True  # A namespace package in several places.
     for part in parts:
         if spec is None or spec.submodule_search_locations is None:
             return False
