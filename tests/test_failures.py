@@ -187,3 +187,10 @@ def test_the_out_of_memory_killer_is_named(small_cgroup, jobs):
 @pytest.mark.parametrize(("ranks", "words"), [(1, "Its process ended"), (3, "All 3 processes")])
 def test_ranks_that_end_during_the_clean_up_are_counted(jobs, ranks, words):
     assert words in jobs.launch("-n", ranks, jobs.script("1 / 0")).ends_with(1).output
+
+
+def test_the_verdict_outlives_the_working_directory(jobs):
+    (jobs.folder / "gone").mkdir()
+    script = jobs.folder / jobs.script("import os; os.rmdir(os.getcwd()); 1 / 0")
+    job = jobs.launch("--run-dir", jobs.folder / "run", script, cwd=jobs.folder / "gone")
+    assert "root cause: rank 0" in job.ends_with(1).output

@@ -1,5 +1,6 @@
 """A verdict as a person reads it, and as `verdict.json` holds it."""
 
+import contextlib
 import os
 import re
 import signal
@@ -80,8 +81,10 @@ def signal_name(signum: int) -> str:
 
 
 def _details(culprit: Ending) -> list[str]:
-    here = f'File "{os.getcwd()}{os.sep}'
-    lines = [line.replace(here, 'File "') for line in tracebacks.key_frames(culprit.traceback)]
+    lines = tracebacks.key_frames(culprit.traceback)
+    with contextlib.suppress(FileNotFoundError):  # The working directory has been removed.
+        here = f'File "{os.getcwd()}{os.sep}'
+        lines = [line.replace(here, 'File "') for line in lines]
     message = culprit.message.splitlines()
     if len(message) > _MAX_MESSAGE_LINES:
         # An error from a loader worker quotes its traceback, and so has its point at the end.
