@@ -194,3 +194,16 @@ def test_the_verdict_outlives_the_working_directory(jobs):
     script = jobs.folder / jobs.script("import os; os.rmdir(os.getcwd()); 1 / 0")
     job = jobs.launch("--run-dir", jobs.folder / "run", script, cwd=jobs.folder / "gone")
     assert "root cause: rank 0" in job.ends_with(1).output
+
+
+def test_the_verdict_names_the_errors_inside_a_group(jobs):
+    script = jobs.script("""
+        import asyncio
+        async def fetch():
+            raise ValueError("shard " + "17")
+        async def main():
+            async with asyncio.TaskGroup() as group:
+                group.create_task(fetch())
+        asyncio.run(main())
+    """)
+    assert "ValueError: shard 17" in jobs.launch(script).ends_with(1).output

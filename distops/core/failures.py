@@ -2,6 +2,7 @@
 
 import re
 import signal
+import textwrap
 import traceback
 
 from distops.core.channel import Message
@@ -53,7 +54,10 @@ def _chain(error: BaseException | None) -> list[BaseException]:
 
 
 def _summary(error: BaseException) -> str:
-    return _clip("".join(traceback.format_exception_only(error)).rstrip(), _MAX_MESSAGE_CHARS)
+    text = "".join(traceback.format_exception_only(error)).rstrip()
+    if isinstance(error, BaseExceptionGroup):  # Its own message only counts what went wrong.
+        text += "".join(f"\n{textwrap.indent(_summary(each), '  ')}" for each in error.exceptions)
+    return _clip(text, _MAX_MESSAGE_CHARS)
 
 
 def _traceback(error: BaseException) -> str:
