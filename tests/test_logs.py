@@ -73,3 +73,18 @@ def test_a_level_that_the_application_set_is_kept():
     distops.get_logger("test_kept").setLevel(logging.ERROR)
     assert not distops.get_logger("test_kept.child").isEnabledFor(logging.WARNING)
     assert distops.get_logger("test_kept").level == logging.ERROR
+
+
+@pytest.mark.parametrize(
+    "silence", ["handler.addFilter(lambda _: False)", "sys.stdout = handler.stream = io.StringIO()"]
+)
+def test_a_record_that_the_application_keeps_off_the_console_is_still_filed(jobs, silence):
+    script = jobs.script(f"""
+        import io, logging, sys, distops
+        handler = logging.StreamHandler()
+        logging.root.addHandler(handler)
+        {silence}
+        distops.get_logger("app").warning("<filed>")
+    """)
+    job = jobs.launch(script).ends_with(0)
+    assert (words(job.log(0)), words(job.output)) == (["filed"], [])

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from distops.core import capture, jsonlines, variables
 from distops.core.errors import DistopsError
@@ -36,18 +36,19 @@ class _RankHandler(logging.Handler):
     def _write(self, record: logging.LogRecord) -> None:
         rank = world().rank
         text = f"{self.format(record)}\n"
-        is_printed = _application_prints(record)
-        is_for_console = record.levelno >= (logging.INFO if rank == 0 else logging.WARNING)
+        printers = list(_application_printers(record))
+        console_level = logging.INFO if rank == 0 else logging.WARNING
+        is_for_console = record.levelno >= console_level and not printers
         data = text.encode(errors="backslashreplace")
         if capture.stderr_is_captured():
             # The supervisor adds the prefix and files the line.
-            if not is_printed:
+            if not any(map(_is_sure_to_reach_the_supervisor, printers)):
                 mark = b"" if is_for_console else capture.FILE_ONLY
                 lines = data.split(b"\n")[:-1]
                 jsonlines.write_all(2, b"".join(mark + line + b"\n" for line in lines))
             return
         self._append(rank, data)
-        if is_for_console and not is_printed and sys.stderr is not None:
+        if is_for_console and sys.stderr is not None:
             sys.stderr.write(f"[rank {rank}] {text}")
 
     def _append(self, rank: int, data: bytes) -> None:
@@ -162,14 +163,19 @@ def _tag_with_rank(record: logging.LogRecord) -> bool:
     return True
 
 
-def _application_prints(record: logging.LogRecord) -> bool:
-    """Whether one of the application's own handlers puts this record on the console."""
+def _is_sure_to_reach_the_supervisor(printer: logging.StreamHandler[Any]) -> bool:
+    """A filter is not asked, since it may keep state; a replaced stream may lead anywhere."""
+    return not printer.filters and printer.stream in (sys.__stdout__, sys.__stderr__)
+
+
+def _application_printers(record: logging.LogRecord) -> Iterator[logging.StreamHandler[Any]]:
+    """The application's own handlers that put this record on the console."""
     logger: logging.Logger | None = logging.getLogger(record.name)
     consoles = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
     while logger is not None:
         for handler in logger.handlers:
-            is_console = isinstance(handler, logging.StreamHandler) and handler.stream in consoles
-            if is_console and record.levelno >= handler.level:
-                return True
+            if not isinstance(handler, logging.StreamHandler):
+                continue
+            if handler.stream in consoles and record.levelno >= handler.level:
+                yield handler
         logger = logger.parent if logger.propagate else None
-    return False
