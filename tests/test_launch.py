@@ -223,3 +223,17 @@ def test_jobs_started_together_get_their_own_ports_and_directories(jobs):
 def test_a_bare_folder_does_not_hide_an_installed_package(jobs):
     (jobs.folder / "json").mkdir()
     assert "usage:" in jobs.launch("-m", "json.tool", "--help").ends_with(0).output
+
+
+def test_a_fork_warns_only_of_the_scripts_own_threads(jobs):
+    script = jobs.script("""
+        import os, threading, time
+        os.waitpid(os.fork() or os._exit(0), 0)
+        threading.Thread(target=time.sleep, args=(600,), daemon=True).start()
+        os.waitpid(os.fork() or os._exit(0), 0)
+    """)
+    plain, launched = jobs.start(sys.executable, script), jobs.launch(script)
+    warned = [
+        re.findall(r":(\d): Deprecation", job.ends_with(0).output) for job in (plain, launched)
+    ]
+    assert warned[0] == warned[1]

@@ -146,7 +146,18 @@ def _forget_after_fork() -> None:
         _probe = None
 
 
-os.register_at_fork(after_in_child=_forget_after_fork)
+def _excuse_our_thread() -> None:
+    """From 3.12, Python warns of a fork among threads. Only the script's own should count."""
+    if sys.version_info < (3, 12) or _probe is None or not _probe.is_watching:
+        return
+    import warnings
+
+    warnings.filterwarnings("ignore", r"This process .* is multi-threaded", DeprecationWarning)
+    if os.stat("/proc/self/task").st_nlink > 4:  # Two links, and one for each thread.
+        del vars(warnings)["filters"][0]  # Ours, which an earlier fork may have left.
+
+
+os.register_at_fork(before=_excuse_our_thread, after_in_child=_forget_after_fork)
 
 
 def _exception_in_flight(thread: int) -> BaseException | None:
