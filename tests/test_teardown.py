@@ -117,3 +117,12 @@ def test_a_reused_pid_is_not_signalled(jobs):
     send_signal([stale], 9)
     stranger.communicate()
     assert stranger.returncode == 0
+
+
+def test_a_child_that_was_denied_its_rank_ends_only_itself(jobs):
+    script = jobs.script("""
+        import os, subprocess, sys
+        del os.environ["RANK"]
+        subprocess.run([sys.executable, "-c", "import distops; distops.teardown('alone')"])
+    """)
+    assert "ends the job: alone" in jobs.launch(script).ends_with(0).output

@@ -130,7 +130,12 @@ def describe(error: BaseException) -> Message:
 
 def _connected() -> _Probe | None:
     global _probe
-    if _probe is None and (address := os.environ.get(variables.SUPERVISOR)):
+    # A script removes RANK so that a child, such as an inference server, is no part of the job.
+    if (
+        _probe is None
+        and "RANK" in os.environ
+        and (address := os.environ.get(variables.SUPERVISOR))
+    ):
         try:
             _probe = _Probe(address)
         except OSError as error:
