@@ -93,12 +93,22 @@ def find_launcher(environ: Mapping[str, str]) -> Variables | None:
     for names in _LAUNCHERS:
         if not (environ.get(names.rank) and environ.get(names.size)):
             continue
-        if names.launcher == "srun" and "SLURM_PTY_PORT" in environ:
+        if names.launcher == "srun" and _in_interactive_shell(environ):
             continue  # `srun --pty bash` is a shell, and what it runs is not the step.
         if names.rank == "PMI_RANK" and names.local_rank not in environ and _in_step(environ):
             continue  # srun's PMI plugin sets these too, and its own variables say more.
         return names
     return None
+
+
+def _in_interactive_shell(environ: Mapping[str, str]) -> bool:
+    if "SLURM_PTY_PORT" not in environ:
+        return False
+    # Steps that the shell starts inherit that variable, but their tasks read from a pipe.
+    try:
+        return not os.readlink(f"/proc/{environ['SLURM_TASK_PID']}/fd/0").startswith("pipe:")
+    except (KeyError, OSError):
+        return True
 
 
 def _in_step(environ: Mapping[str, str]) -> bool:
