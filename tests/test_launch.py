@@ -28,7 +28,8 @@ SELF_PORTRAIT = """
         print(json.dumps({
             "argv": sys.argv, "path": sys.path, "file": __file__, "package": __package__,
             "spec": __spec__ and __spec__.name, "loader": type(__loader__).__name__,
-            "globals": sorted(vars(__main__)), "builtins": type(__builtins__).__name__,
+            "globals": sorted(vars(__main__).keys() - {"__warningregistry__"}),
+            "builtins": type(__builtins__).__name__,
             "pickled": type(pickle.loads(pickle.dumps(Thing()))) is Thing, "squares": squares,
             "hook": sys.excepthook is sys.__excepthook__, "threads": threading.active_count(),
             "signals": [str(signal.getsignal(s)) for s in (signal.SIGINT, signal.SIGTERM)],
