@@ -238,3 +238,11 @@ def test_a_fork_warns_only_of_the_scripts_own_threads(jobs):
         re.findall(r":(\d): Deprecation", job.ends_with(0).output) for job in (plain, launched)
     ]
     assert warned[0] == warned[1]
+
+
+def test_the_limit_on_open_files_is_raised_for_the_supervisor_alone(jobs):
+    script = jobs.script("import resource; print(resource.getrlimit(resource.RLIMIT_NOFILE)[0])")
+    job = jobs.start("sh", "-c", f"ulimit -Sn 30; distops launch -n 10 {script}").ends_with(0)
+    assert job.output.count("] 30\n") == 10
+    job = jobs.start("sh", "-c", f"ulimit -n 50; distops launch -n 10 {script}").ends_with(2)
+    assert "`ulimit -Hn` allows 50" in job.output

@@ -1,6 +1,7 @@
 """What the user asked to launch, and the checks that it can start."""
 
 import os
+import resource
 import shutil
 import signal
 import sys
@@ -13,6 +14,7 @@ from distops.core.extras import check_installed
 
 LOOPBACK = "127.0.0.1"
 MAX_LOCAL_RANKS = 1024
+_FILES_PER_RANK, _SPARE_FILES = 5, 32  # Two pipes, a log, a socket and a step counter.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -62,6 +64,12 @@ def check(job: Job, *, may_share_gpus: bool) -> None:
         raise DistopsError(
             f"{job.gpus} GPUs cannot be divided evenly among {job.ranks} JAX processes: change -n, "
             "or name fewer GPUs in CUDA_VISIBLE_DEVICES."
+        )
+    _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if (files := job.ranks * _FILES_PER_RANK + _SPARE_FILES) > limit:
+        raise DistopsError(
+            f"-n {job.ranks} needs {files} open files, but `ulimit -Hn` allows {limit}: raise it, "
+            "or lower -n."
         )
     if job.console_ranks and max(job.console_ranks) >= job.ranks:
         raise DistopsError(

@@ -3,6 +3,7 @@
 import fcntl
 import functools
 import os
+import resource
 import subprocess
 from contextlib import suppress
 
@@ -13,6 +14,14 @@ from distops.launcher.console import STDERR, STDOUT
 from distops.launcher.plan import RankPlan
 
 PIPE_BYTES = 1 << 20
+
+_USERS_FILE_LIMITS = resource.getrlimit(resource.RLIMIT_NOFILE)
+
+
+def raise_file_limit() -> None:
+    """The usual 1,024 open files would do for only 200 ranks. The ranks get the user's limit."""
+    _, hard = _USERS_FILE_LIMITS
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def spawn(plan: RankPlan, supervisor_address: str) -> tuple[int, dict[int, int]]:
@@ -34,7 +43,7 @@ def spawn(plan: RankPlan, supervisor_address: str) -> tuple[int, dict[int, int]]
             stderr=pipes[STDERR][1],
             close_fds=False,  # Ours close on exec; the shell's, as in `<(command)`, must not.
             start_new_session=True,
-            preexec_fn=functools.partial(prctl.die_with, os.getpid()),  # noqa: PLW1509
+            preexec_fn=functools.partial(_prepare_child, os.getpid()),  # noqa: PLW1509
         )
     except OSError as error:
         raise DistopsError(
@@ -46,6 +55,11 @@ def spawn(plan: RankPlan, supervisor_address: str) -> tuple[int, dict[int, int]]
             os.close(write_end)
     process.returncode = 0  # The supervisor reaps its children itself; Popen must not.
     return process.pid, {fd: read_end for fd, (read_end, _) in pipes.items()}
+
+
+def _prepare_child(supervisor: int) -> None:
+    prctl.die_with(supervisor)
+    resource.setrlimit(resource.RLIMIT_NOFILE, _USERS_FILE_LIMITS)
 
 
 def _pipe() -> tuple[int, int]:

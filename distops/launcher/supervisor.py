@@ -22,6 +22,7 @@ from distops.launcher.job import Job
 from distops.launcher.loop import Loop
 from distops.launcher.plan import make_plan
 from distops.launcher.ports import Port
+from distops.launcher.spawn import raise_file_limit
 from distops.launcher.verdict import USAGE_CODE
 
 _ABANDON_CONSOLE_S = 1.0
@@ -40,6 +41,7 @@ def launch(job: Job) -> int:
 
 def _supervise(job: Job, run_dir: RunDir, port: Port, signals: set[int], lifeline: int) -> int:
     prctl.adopt_orphans()
+    raise_file_limit()
     console = Console(job.console_ranks)
     loop = Loop(lifeline, signals)
     supervisor = _Supervisor(job, run_dir, loop, console)
