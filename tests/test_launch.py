@@ -246,3 +246,10 @@ def test_the_limit_on_open_files_is_raised_for_the_supervisor_alone(jobs):
     assert job.output.count("] 30\n") == 10
     job = jobs.start("sh", "-c", f"ulimit -n 50; distops launch -n 10 {script}").ends_with(2)
     assert "`ulimit -Hn` allows 50" in job.output
+
+
+def test_standalone_overrides_the_schedulers_meeting_point(jobs):
+    env = {"PET_MASTER_ADDR": "127.0.0.5", "PET_MASTER_PORT": "31234"}
+    job = jobs.launch("--standalone", "--dry-run", jobs.script(""), env=env).ends_with(0)
+    assert "MASTER_ADDR=127.0.0.1\n" in job.output
+    assert "MASTER_PORT=31234" not in job.output

@@ -59,7 +59,7 @@ def make_parser() -> argparse.ArgumentParser:
         ("--dry-run", switch, "print the plan and start nothing"),
         ("--master-addr", {"metavar": "HOST"}, "of the rendezvous (default: loopback)"),
         ("--master-port", {"type": _port, "metavar": "PORT"}, "default: a free one"),
-        ("--standalone", switch, "use a free port on loopback, which is the default"),
+        ("--standalone", switch, "use a free port on loopback, whatever PET_MASTER_* say"),
         ("--role", {"default": "default"}, "the ranks' ROLE_NAME"),
         ("--rdzv-id", {"metavar": "ID"}, "the ranks' TORCHELASTIC_RUN_ID"),
         (
@@ -83,6 +83,9 @@ def _make_job(arguments: argparse.Namespace) -> Job:
         raise DistopsError("-m and --no-python exclude each other: leave one out.")
     if arguments.backend not in (None, "torch", "jax"):
         raise DistopsError(f"PET_BACKEND={arguments.backend!r} is unknown: use torch or jax.")
+    for name in ("master_addr", "master_port") if arguments.standalone else ():
+        if str(getattr(arguments, name)) == os.environ.get(f"PET_{name.upper()}"):
+            setattr(arguments, name, None)  # Kubeflow sets them in every pod.
     is_jax_on_cpu = arguments.backend == "jax" and os.environ.get("JAX_PLATFORMS") == "cpu"
     gpus = 0 if is_jax_on_cpu else devices.count_gpus(os.environ)
     return Job(
