@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-EXTRAS := torch,jax,hf
+EXTRAS := torch,jax,hf,wandb
 
 .PHONY: demo demo-jax test lint bench
 
@@ -23,7 +23,7 @@ lint: $(READY)
 # An installed package has its bytecode, and the peers are installed packages.
 bench: $(READY)
 	$(BIN)/python -m compileall -q distops
-	for name in $(or $(ONLY),launch); do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in $(or $(ONLY),launch metrics); do $(BIN)/python benchmarks/$$name.py || exit; done
 
 $(READY): pyproject.toml requirements-dev.txt constraints.txt
 	$(PYTHON) -m venv .venv

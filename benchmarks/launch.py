@@ -7,9 +7,8 @@ import time
 from pathlib import Path
 
 import psutil
-from report import compare, limit
+from report import compare, in_turns, limit
 
-ROUNDS = 5
 WORKER = Path(__file__).with_name("launch_worker.py")
 OURS = ["distops", "launch", "-n", "4"]
 # A static rendezvous and a short poll are torchrun's fastest settings.
@@ -56,14 +55,12 @@ def import_ms():
     return 1000 * float(subprocess.check_output([sys.executable, "-c", code]))
 
 
-def in_turns(measure):
-    return zip(*[(measure(OURS), measure(THEIRS)) for _ in range(ROUNDS)], strict=True)
-
-
 def main(folder):
-    ours, theirs = in_turns(lambda launcher: empty_job_s(launcher, folder))
+    ours, theirs = in_turns(lambda launcher: empty_job_s(launcher, folder), OURS, THEIRS)
     compare("4 empty ranks", ours, theirs, peer="torchrun", unit="s", target=10)
-    ours, theirs = in_turns(lambda launcher: failing_job(launcher, folder, "torch", "raise"))
+    ours, theirs = in_turns(
+        lambda launcher: failing_job(launcher, folder, "torch", "raise"), OURS, THEIRS
+    )
     for column, (what, unit, target) in enumerate(
         [("launcher memory", "MB", 5), ("exception to nothing left", "s", 3)]
     ):
@@ -74,7 +71,7 @@ def main(folder):
             failing_job([*OURS, "--backend", "jax"], folder, "jax", fault)[1] for _ in range(3)
         ]
         limit(f"JAX, {fault} to nothing left", times, unit="s", at_most=3)
-    limit("import distops", [import_ms() for _ in range(ROUNDS)], unit="ms", at_most=30)
+    limit("import distops", [import_ms() for _ in range(5)], unit="ms", at_most=30)
 
 
 if __name__ == "__main__":

@@ -3,11 +3,23 @@
 import os
 import statistics
 import sys
+import time
 from pathlib import Path
 
 # The benchmarks start commands from the environment that runs them, and look for no cloud.
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", CUDA_VISIBLE_DEVICES="")
+
+
+def timed(action):
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def in_turns(measure, *contenders, rounds=5):
+    """Each contender's samples. They alternate, since a machine's speed drifts."""
+    return zip(*[[measure(each) for each in contenders] for _ in range(rounds)], strict=True)
 
 
 def compare(what, ours, theirs, *, peer, unit, target=None):

@@ -11,6 +11,7 @@ TYPE_CHECKING = False  # Every rank loads this module, and `typing` is slow to i
 if TYPE_CHECKING:
     from typing import Any
 
+    from distops import trackers as trackers
     from distops.backends.sync import barrier as barrier
     from distops.backends.sync import main_first as main_first
     from distops.core.errors import DistopsError as DistopsError
@@ -22,8 +23,25 @@ if TYPE_CHECKING:
     from distops.core.ranks import world as world
     from distops.core.teardown import teardown as teardown
     from distops.determinism.seeds import seed_everything as seed_everything
+    from distops.metrics.histogram import Histogram as Histogram
+    from distops.metrics.media import Image as Image
+    from distops.metrics.media import Text as Text
+    from distops.metrics.memory import memory_stats as memory_stats
+    from distops.metrics.model import count_parameters as count_parameters
+    from distops.metrics.model import weight_stats as weight_stats
+    from distops.metrics.norms import grad_norm as grad_norm
+    from distops.metrics.reducer import reduce as reduce
+    from distops.metrics.values import Breakdown as Breakdown
+    from distops.metrics.values import Max as Max
+    from distops.metrics.values import Mean as Mean
+    from distops.metrics.values import Min as Min
+    from distops.metrics.values import Rate as Rate
+    from distops.metrics.values import Sum as Sum
+    from distops.run.config import parse_config as parse_config
     from distops.run.run import Run as Run
     from distops.run.start import init as init
+    from distops.trackers.jsonl import read_metrics as read_metrics
+    from distops.trackers.writer import Writer as Writer
 
 _EXPORTS = {
     "backends.sync": ("barrier", "main_first"),
@@ -35,13 +53,25 @@ _EXPORTS = {
     "determinism.seeds": ("seed_everything",),
     "run.run": ("Run",),
     "run.start": ("init",),
+    "metrics.histogram": ("Histogram",),
+    "metrics.media": ("Image", "Text"),
+    "metrics.memory": ("memory_stats",),
+    "metrics.model": ("count_parameters", "weight_stats"),
+    "metrics.norms": ("grad_norm",),
+    "metrics.reducer": ("reduce",),
+    "metrics.values": ("Breakdown", "Max", "Mean", "Min", "Rate", "Sum"),
+    "run.config": ("parse_config",),
+    "trackers.jsonl": ("read_metrics",),
+    "trackers.writer": ("Writer",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
-__all__ = sorted(_HOMES)  # noqa: PLE0605
+__all__ = sorted([*_HOMES, "trackers"])  # noqa: PLE0605
 
 
 def __getattr__(name: str) -> "Any":
+    if name == "trackers":
+        return import_module("distops.trackers")
     if name not in _HOMES:
         raise AttributeError(f"module 'distops' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"distops.{_HOMES[name]}"), name)

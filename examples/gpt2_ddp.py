@@ -3,23 +3,19 @@
 distops launch -n 2 examples/gpt2_ddp.py [--text FILE] [--fail-at 40]
 """
 
-import argparse
-from pathlib import Path
-
 import torch
-from corpus import PADDING, VOCABULARY, load_rows
+from common import PADDING, VOCABULARY, Config, load_rows
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import distops
 
-log = distops.get_logger("gpt2")
 LENGTH, BATCH_SIZE = 64, 16
 
 
-def main(config: argparse.Namespace) -> None:
-    with distops.init("torch", seed=0) as run:
+def main(config: Config) -> None:
+    with distops.init("torch", seed=0, config=config, trackers=config.trackers) as run:
         rows = torch.from_numpy(load_rows(config.text, LENGTH))
         shape = GPT2Config(
             vocab_size=VOCABULARY, n_positions=LENGTH, n_embd=96, n_layer=2, n_head=4,
@@ -27,6 +23,7 @@ def main(config: argparse.Namespace) -> None:
         )  # fmt: skip
         model = DistributedDataParallel(GPT2LMHeadModel(shape).to(run.device))
         optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+        run.log_model(model)
 
         for step in run.steps(until=config.steps):
             if step == config.fail_at and run.world.rank == run.world.size - 1:
@@ -34,16 +31,21 @@ def main(config: argparse.Namespace) -> None:
             batch = rows[torch.randint(len(rows), (BATCH_SIZE,))].to(run.device)
             logits, targets = model(batch[:, :-1]).logits, batch[:, 1:]
             loss = cross_entropy(logits.transpose(1, 2), targets, ignore_index=PADDING)
+            tokens = (targets != PADDING).sum()
+            # DDP averages over ranks, and every token should count the same on whichever it is.
+            mean_tokens = distops.reduce({"tokens": tokens})["tokens"]
             optimizer.zero_grad()
-            loss.backward()
+            (loss * tokens / mean_tokens).backward()
             optimizer.step()
-            if step % 10 == 0:
-                log.info("step %d  loss %.3f", step, loss.item())
+            run.log(
+                {
+                    "loss": distops.Mean(loss, weight=tokens),
+                    "grad_norm": distops.grad_norm(model),
+                    "tokens_per_s": distops.Rate(tokens),
+                }
+            )
+        run.log(distops.weight_stats(model, "transformer.wte"))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", type=Path, help="default: the Python language reference")
-    parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--fail-at", type=int, help="the last rank raises at this step")
-    main(parser.parse_args())
+    main(distops.parse_config(Config))

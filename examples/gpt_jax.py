@@ -3,19 +3,15 @@
 distops launch -n 2 --backend jax examples/gpt_jax.py [--text FILE] [--fail-at 40]
 """
 
-import argparse
-from pathlib import Path
-
 import jax
 import numpy as np
 import optax
-from corpus import PADDING, VOCABULARY, load_rows
+from common import PADDING, VOCABULARY, Config, load_rows
 from flax import linen as nn
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import distops
 
-log = distops.get_logger("gpt")
 LENGTH, BATCH_SIZE, WIDTH = 64, 16, 96
 
 
@@ -45,31 +41,38 @@ def mean_loss(params: dict, batch: jax.Array) -> jax.Array:
 
 
 @jax.jit(donate_argnums=0)
-def train_step(state: dict, batch: jax.Array) -> tuple[dict, jax.Array]:
+def train_step(state: dict, batch: jax.Array) -> tuple[dict, jax.Array, jax.Array]:
     loss, grads = jax.value_and_grad(mean_loss)(state["params"], batch)
     updates, moments = optimizer.update(grads, state["optimizer"], state["params"])
-    return {"params": optax.apply_updates(state["params"], updates), "optimizer": moments}, loss
+    state = {"params": optax.apply_updates(state["params"], updates), "optimizer": moments}
+    return state, loss, distops.grad_norm(grads)
 
 
-def main(config: argparse.Namespace) -> None:
-    with distops.init("jax", seed=0) as run:
+def main(config: Config) -> None:
+    with distops.init("jax", seed=0, config=config, trackers=config.trackers) as run:
         rows = load_rows(config.text, LENGTH)
         mesh = Mesh(jax.devices(), ("data",))
         by_row = NamedSharding(mesh, PartitionSpec("data"))
         state = jax.jit(new_state, out_shardings=NamedSharding(mesh, PartitionSpec()))()
+        run.log_model(state)
 
         for step in run.steps(until=config.steps):
             if step == config.fail_at and run.world.rank == run.world.size - 1:
                 raise ValueError("corrupt sample in shard 17")
             batch = rows[np.random.randint(len(rows), size=BATCH_SIZE)]
-            state, loss = train_step(state, jax.make_array_from_process_local_data(by_row, batch))
-            if step % 10 == 0:
-                log.info("step %d  loss %.3f", step, loss)
+            tokens = (batch[:, 1:] != PADDING).sum()
+            state, loss, norm = train_step(
+                state, jax.make_array_from_process_local_data(by_row, batch)
+            )
+            run.log(
+                {
+                    "loss": distops.Mean(loss, weight=tokens),
+                    "grad_norm": norm,
+                    "tokens_per_s": distops.Rate(tokens),
+                }
+            )
+        run.log(distops.weight_stats(state, "Embed_0"))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", type=Path, help="default: the Python language reference")
-    parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--fail-at", type=int, help="the last rank raises at this step")
-    main(parser.parse_args())
+    main(distops.parse_config(Config))

@@ -1,10 +1,12 @@
 """JAX: `jax.distributed` for the training, and its coordination service for host data."""
 
+import functools
 import itertools
 import os
 from typing import Any
 
 import jax
+import numpy as np
 
 from distops.backends.protocol import BARRIER_TIMEOUT_S, check_world
 from distops.core import frameworks
@@ -13,6 +15,10 @@ from distops.core.ranks import World, world
 from distops.core.rendezvous import meeting_point
 
 _TIMEOUT_MS = BARRIER_TIMEOUT_S * 1000
+_REDUCTIONS = {
+    "sum": jax.jit(lambda table: table.sum(0), out_shardings=jax.P()),
+    "max": jax.jit(lambda table: table.max(0), out_shardings=jax.P()),
+}
 _REMEDY = "launch with --backend jax, and call jax.distributed.initialize() without arguments."
 
 
@@ -39,6 +45,32 @@ class JaxBackend:
     def barrier(self) -> None:
         if self.size > 1:
             _client().wait_at_barrier(f"distops/{next(self._calls)}", _TIMEOUT_MS)
+
+    def all_reduce(self, values: np.ndarray, operation: str) -> np.ndarray:
+        if self.size == 1:
+            return values
+        if self._hosts is None:
+            rows = [np.frombuffer(data) for data in self.all_gather(values.tobytes())]
+            return np.asarray(getattr(np, operation)(rows, axis=0))
+        # Few lengths, since each is compiled.
+        padded = np.zeros((1, max(256, 1 << (len(values) - 1).bit_length())))
+        padded[0, : len(values)] = values
+        by_rank = jax.NamedSharding(self._hosts, jax.P("ranks"))
+        with jax.enable_x64(True), jax.set_mesh(self._hosts), jax.transfer_guard("allow"):
+            mine = jax.device_put(padded, self._hosts.local_devices[0])
+            shape = (self.size, padded.shape[1])
+            table = jax.make_array_from_single_device_arrays(shape, by_rank, [mine])
+            return np.asarray(_REDUCTIONS[operation](table).addressable_data(0))[: len(values)]
+
+    @functools.cached_property
+    def _hosts(self) -> Any:
+        """A mesh of one CPU a process, which has float64. None where JAX_PLATFORMS rules it out."""
+        self.barrier()  # gloo gives its peers only seconds to connect.
+        jax.devices()
+        if "cpu" not in frameworks.jax_platforms():
+            return None
+        firsts = {device.process_index: device for device in reversed(jax.devices("cpu"))}
+        return jax.sharding.Mesh([firsts[index] for index in sorted(firsts)], ("ranks",))
 
     def all_gather(self, data: bytes) -> list[bytes]:
         if self.size == 1:

@@ -2,6 +2,8 @@
 
 from typing import Any, Protocol
 
+import numpy as np
+
 from distops.core.errors import DistopsError
 from distops.core.ranks import World, world
 
@@ -10,7 +12,7 @@ BARRIER_TIMEOUT_S = 24 * 3600
 
 
 class Backend(Protocol):
-    """Its collectives carry host data, apart from the training's own, and wait for no device."""
+    """Its collectives carry host data beside the training's own, and wait for no accelerator."""
 
     name: str
     rank: int
@@ -23,6 +25,9 @@ class Backend(Protocol):
         """Undo what `join` set up, after a job that went well."""
 
     def barrier(self) -> None: ...
+
+    def all_reduce(self, values: np.ndarray, operation: str) -> np.ndarray:
+        """The "sum" or "max" of float64 vectors, with the same bits on every rank."""
 
     def all_gather(self, data: bytes) -> list[bytes]:
         """Every rank's data, by rank."""

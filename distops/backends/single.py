@@ -1,5 +1,7 @@
 """One process and no framework."""
 
+import numpy as np
+
 
 class SingleBackend:
     name = "single"
@@ -14,6 +16,9 @@ class SingleBackend:
 
     def barrier(self) -> None:
         """There is nobody to wait for."""
+
+    def all_reduce(self, values: np.ndarray, operation: str) -> np.ndarray:
+        return values
 
     def all_gather(self, data: bytes) -> list[bytes]:
         return [data]

@@ -53,6 +53,13 @@ class TorchBackend:
             options.timeout = timedelta(seconds=BARRIER_TIMEOUT_S)
             self._group().allreduce([torch.zeros(1, device="cpu")], options).wait()
 
+    def all_reduce(self, values: np.ndarray, operation: str) -> np.ndarray:
+        if self.size > 1:
+            options = dist.AllreduceOptions()
+            options.reduceOp = dist.ReduceOp.MAX if operation == "max" else dist.ReduceOp.SUM
+            self._group().allreduce([torch.from_numpy(values)], options).wait()
+        return values
+
     def all_gather(self, data: bytes) -> list[bytes]:
         if self.size == 1:
             return [data]

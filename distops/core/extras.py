@@ -1,12 +1,10 @@
 """Optional dependencies, and the extra that brings each."""
 
-from importlib import import_module
 from importlib.util import find_spec
-from types import ModuleType
 
 from distops.core.errors import DistopsError
 
-_EXTRA_OF = {"torch": "torch", "jax": "jax"}
+_EXTRA_OF = {"torch": "torch", "jax": "jax", "wandb": "wandb"}
 
 
 def check_installed(package: str, purpose: str) -> None:
@@ -17,8 +15,3 @@ def check_installed(package: str, purpose: str) -> None:
             f"{purpose} needs {package}, which is not installed: install distops with its "
             f"'{extra}' extra (distops[{extra}])."
         )
-
-
-def require(package: str, purpose: str) -> ModuleType:
-    check_installed(package, purpose)
-    return import_module(package)

@@ -22,7 +22,7 @@ _NEEDS_EVERY_RANK = (
     ("jax/_src/distributed.py", "initialize"),
     ("jax/_src/xla_bridge.py", "make_cpu_client"),
     ("distops/backends/jax.py", "barrier"),
-    ("distops/backends/jax.py", "all_gather"),
+    ("distops/backends/jax.py", "all_reduce"),
 )
 _JAX_EXIT_BARRIER = (("jax/_src/distributed.py", "shutdown"),)
 
@@ -40,6 +40,11 @@ def jax_cluster() -> Any:
     """
     state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
     return state if getattr(state, "client", None) is not None else None
+
+
+def jax_platforms() -> dict[str, Any]:
+    """The clients that JAX has started, by platform. Asking JAX itself would start them."""
+    return getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", {})
 
 
 def joined_as() -> tuple[int, int] | None:
@@ -67,7 +72,7 @@ def waits_for_peers(frame: FrameType | None) -> bool:
     if _is_inside(frame, _NEEDS_EVERY_RANK):
         return True
     # Only on the CPU does an idle host prove that an unfinished computation is not running.
-    backends = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", {})
+    backends = jax_platforms()
     if frame is None or jax_cluster() is None or set(backends) != {"cpu"}:
         return False
     try:

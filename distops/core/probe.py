@@ -4,6 +4,8 @@ It answers from a thread of its own, because no Python code runs on the main thr
 waits in a collective. Without a supervisor every function here does nothing.
 """
 
+from __future__ import annotations
+
 import _thread
 import mmap
 import os
@@ -17,6 +19,7 @@ from distops.core.channel import Message
 TYPE_CHECKING = False  # See `distops.core.boot`.
 if TYPE_CHECKING:
     import signal
+    from collections.abc import Callable
 else:
     import _signal as signal
 
@@ -63,6 +66,12 @@ class _Probe:
     def _answer(self) -> None:
         try:
             while (question := channel.receive(self._link)[0]) is not None:
+                if "farewell" in question:
+                    # A script that handles the signal itself may have more to log.
+                    signum = question.get("signal")
+                    if not signum or signal.getsignal(signum) == signal.SIG_DFL:
+                        say_farewell(question["farewell"])
+                    self.send("farewells", {"count": 0})
                 if question.get("stop") and frameworks.swallows_sigterm():
                     # With a peer gone there is nothing that JAX could do with its grace.
                     os.kill(os.getpid(), signal.SIGKILL)
@@ -88,6 +97,8 @@ class _Probe:
 
 
 _probe: _Probe | None = None
+_farewells: list[Callable[[int], object]] = []
+_exit_code: int | None = None
 
 
 def attach(*, hook_exceptions: bool = True) -> None:
@@ -111,8 +122,39 @@ def attach(*, hook_exceptions: bool = True) -> None:
 
 def report(kind: str, fields: Message) -> bool:
     """Tell the supervisor. False where there is none to tell."""
+    global _exit_code
+    if kind == "ending":
+        _exit_code = fields["code"]
     probe = _connected()
     return probe is not None and probe.send(kind, fields)
+
+
+def exit_code() -> int:
+    """For exit handlers: how this process is ending, as far as can be told."""
+    return int(hasattr(sys, "last_value")) if _exit_code is None else _exit_code
+
+
+def is_ending() -> bool:
+    return _exit_code is not None
+
+
+def add_farewell(farewell: Callable[[int], object]) -> None:
+    """Have it called with the job's exit code, on any thread, before this rank is stopped."""
+    _farewells.append(farewell)
+    report("farewells", {"count": len(_farewells)})
+
+
+def remove_farewell(farewell: Callable[[int], object]) -> None:
+    if farewell in _farewells:
+        _farewells.remove(farewell)
+        report("farewells", {"count": len(_farewells)})
+
+
+def say_farewell(code: int) -> None:
+    global _exit_code
+    _exit_code = code
+    for farewell in _farewells[::-1]:
+        farewell(code)
 
 
 def report_step(step: int) -> None:
@@ -146,6 +188,7 @@ def _connected() -> _Probe | None:
 
 def _forget_after_fork() -> None:
     global _probe
+    _farewells.clear()
     if _probe is not None:
         _probe.close()
         _probe = None

@@ -23,12 +23,16 @@ StrPath = str | os.PathLike[str]
 
 class RunDir:
     def __init__(self, path: StrPath) -> None:
-        self.path = Path(path).expanduser().resolve()
+        self.path = Path(os.path.realpath(os.path.expanduser(path)))
         self.record = self.path / "run.json"
         self.verdict = self.path / "verdict.json"
         self.logs = self.path / "logs"
         self.events = self.path / "events"
         self.errors = self.path / "errors"
+        self.config = self.path / "config.json"
+        self.model = self.path / "model.txt"
+        self.metrics = self.path / "metrics.jsonl"
+        self.media = self.path / "media"
         self._lock: int | None = None
 
     def log(self, rank: int) -> Path:
@@ -43,24 +47,25 @@ class RunDir:
         return cls(named or os.environ.get(variables.RUN_DIR) or _new_name(program))
 
     @classmethod
-    def claim(cls, named: StrPath | None, program: str) -> "RunDir":
-        """Make or reopen the directory, and lock it for as long as this job lives."""
+    def make(cls, named: StrPath | None, program: str, *, claim: bool = False) -> "RunDir":
+        """Make or reopen the directory. A job claims it, and holds it for as long as it lives."""
         named = named or os.environ.get(variables.RUN_DIR)
         run_dir = cls(named or _new_name(program))
         try:
             if not named:
                 run_dir = cls(_make_unique(run_dir.path))
-            for folder in (run_dir.logs, run_dir.events):
+            for folder in (run_dir.logs, run_dir.events) if claim else (run_dir.path,):
                 folder.mkdir(parents=True, exist_ok=True)
                 if not os.access(folder, os.W_OK | os.X_OK):
                     raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-            run_dir._take_lock()
+            if claim:
+                run_dir._take_lock()
         except OSError as error:
             raise DistopsError(
                 f"cannot write to the run directory {run_dir.path} ({error.strerror}): name "
                 f"another with --run-dir or {variables.RUN_DIR}."
             ) from error
-        if run_dir.path.parent == _RUNS.resolve():
+        if (claim or not named) and run_dir.path.parent == _RUNS.resolve():
             run_dir._become_latest()
         return run_dir
 

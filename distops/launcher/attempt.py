@@ -74,14 +74,19 @@ class Attempt:
             self._wait_until_gone(time.monotonic() + _LINGER_S)
 
         leftovers_only = not any(rank.is_alive for rank in self._ranks)
+        self._wait(0)
+        for rank in self._ranks:
+            rank.is_being_stopped = True
+        verdict = self._judge() if has_failed else None
+        if verdict or stop_signal:
+            self._hear_farewells(
+                verdict.exit_code if verdict else 128 + (stop_signal or 0), stop_signal
+            )
         helpers, survivors = self._end_processes(stop_signal or signal.SIGTERM, has_failed)
         ended_in_s = time.monotonic() - began_ending
-        endings = [ending for rank in self._ranks if (ending := rank.ending())]
         self._close()
         return Outcome(
-            judge(endings, len(self._ranks), oom_struck=self._oom.has_struck())
-            if has_failed
-            else None,
+            verdict,
             stop_signal,
             len(self._ranks) + helpers,
             helpers if leftovers_only else 0,
@@ -98,6 +103,19 @@ class Attempt:
             return signal.SIGKILL
         return self._loop.signals.pop(0) if self._loop.signals else None
 
+    def _judge(self) -> Verdict:
+        endings = [ending for rank in self._ranks if (ending := rank.ending())]
+        return judge(endings, len(self._ranks), oom_struck=self._oom.has_struck())
+
+    def _hear_farewells(self, code: int, signum: int | None) -> None:
+        """Trackers get to write what they hold, and how the job ended."""
+        self._switchboard.ask({"farewell": code, "signal": signum})
+        deadline = time.monotonic() + self._job.grace_s
+        while time.monotonic() < deadline and any(
+            rank.owes_farewell and self._switchboard.has_probe(rank.number) for rank in self._ranks
+        ):
+            self._wait(_FAST_TICK_S)
+
     def _end_processes(self, signum: int, has_failed: bool) -> tuple[int, tuple[int, ...]]:
         """How many processes besides the ranks had to be ended, and the pids that could not be."""
         if not self._has_processes:
@@ -106,9 +124,6 @@ class Attempt:
 
         from distops.core.processes import KILL_WAIT_S, descendants, send_signal
 
-        self._wait(0)
-        for rank in self._ranks:
-            rank.is_being_stopped = True
         everyone = descendants(psutil.Process())
         helpers = {p.pid for p in everyone} - {rank.pid for rank in self._ranks if rank.is_alive}
         self._switchboard.ask({"stop": has_failed})

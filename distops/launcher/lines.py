@@ -8,6 +8,8 @@ MAX_LINE_BYTES = 16 << 20
 _INNER_BAR = re.compile(rb"\n{1,8}(\r[^\r\n\x1b]*)(?:\x1b\[A){1,8}")
 # So the newline after a frame may turn out to be no end of a line.
 _MAYBE_INNER_BAR = re.compile(rb"\r[^\r\n]+\n{1,8}(?:\r[^\r\n]*)?\Z")
+# A bar that is wiped to make way for a line leaves nothing behind.
+_WIPED = re.compile(rb"\A\r(?:.*\r)? +\r")
 
 
 class LineSplitter:
@@ -57,5 +59,5 @@ def last_frame(line: bytes) -> bytes:
 
 def _thin_out(line: bytes) -> bytes:
     """Keeps the first frames and the last, so that a few stray returns lose nothing."""
-    frames = line.split(b"\r")
-    return line if len(frames) <= 5 else b"\r".join(frames[:2] + frames[-3:])
+    frames = _WIPED.sub(b"", line).split(b"\r")
+    return b"\r".join(frames if len(frames) <= 5 else frames[:2] + frames[-3:])

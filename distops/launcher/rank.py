@@ -28,6 +28,7 @@ class Rank:
         self.hook_done_at: float | None = None  # None while its exception hook may be running.
         self.is_being_stopped = False
         self._is_wound_up = False
+        self._farewells = 0
         self._ending: Ending | None = None
         self._status_at = time.monotonic()
         self._step_counter: int | None = None
@@ -39,6 +40,10 @@ class Rank:
     @property
     def has_left(self) -> bool:
         return not self.is_alive or self._is_wound_up or bool(self.status.get("is_leaving"))
+
+    @property
+    def owes_farewell(self) -> bool:
+        return self.is_alive and self._farewells > 0
 
     @property
     def step(self) -> int | None:
@@ -70,6 +75,8 @@ class Rank:
                 self._record(ending)
             case "hook_done":
                 self.hook_done_at = now
+            case "farewells":
+                self._farewells = message["count"]
             case "wound_up":
                 self._is_wound_up = True
             case "step_counter":

@@ -35,6 +35,7 @@ def spawn(plan: RankPlan, supervisor_address: str) -> tuple[int, dict[int, int]]
             env={
                 **os.environ,
                 **plan.variables,
+                variables.TERMINAL: "1" if os.isatty(STDERR) else "",
                 variables.SUPERVISOR: supervisor_address,
                 variables.STDERR_PIPE: capture.identify(pipes[STDERR][1]),
             },

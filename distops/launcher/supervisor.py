@@ -31,7 +31,7 @@ _ABANDON_CONSOLE_S = 1.0
 def launch(job: Job) -> int:
     """Run the job to its end, and return the exit code."""
     port = Port(job.master_addr, job.master_port)
-    run_dir = RunDir.claim(job.run_dir, job.program)
+    run_dir = RunDir.make(job.run_dir, job.program, claim=True)
     # nohup ignores SIGHUP in order that the job outlives the terminal.
     ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
     signals = {int(signum) for signum in set(job.stop_signals) - ignored}

@@ -36,6 +36,9 @@ class Switchboard:
         else:
             self.drain()
 
+    def has_probe(self, rank: int) -> bool:
+        return rank in self._probes
+
     def ask(self, question: Message) -> None:
         for link in self._probes.values():
             # A rank that is dead or stopped does not answer, and that is all there is to know.

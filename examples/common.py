@@ -1,5 +1,6 @@
-"""The text that the examples train on, as rows of bytes."""
+"""What the examples share: their settings, and their text as rows of bytes."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -7,6 +8,16 @@ import numpy as np
 
 PADDING = 256
 VOCABULARY = 257
+
+
+@dataclass
+class Config:
+    text: Path | None = None
+    """What to train on. By default, the Python language reference."""
+    steps: int = 500
+    trackers: tuple[str, ...] = ("tensorboard",)
+    fail_at: int | None = None
+    """The last rank raises at this step."""
 
 
 def load_rows(path: Path | None, length: int) -> np.ndarray:

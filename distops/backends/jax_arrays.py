@@ -1,0 +1,85 @@
+"""`arrays.Toolkit` for JAX arrays and pytrees."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from distops.backends.arrays import Number, Parameter, Pending, Shard
+from distops.core import frameworks
+from distops.core.errors import DistopsError
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array)
+
+
+def is_model(value: Any) -> bool:
+    return any(
+        isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(value)
+    )
+
+
+def spans_ranks(array: Any) -> bool:
+    return not array.is_fully_addressable
+
+
+def shards(array: Any) -> list[Shard]:
+    found = {tuple(p.start or 0 for p in shard.index): shard for shard in array.addressable_shards}
+    return [Shard(offset, shard.data) for offset, shard in found.items()]
+
+
+def to_numpy(block: Any) -> np.ndarray:
+    return np.asarray(block)
+
+
+def read_scalar(array: Any) -> Number | Pending:
+    if isinstance(array, jax.core.Tracer):
+        raise DistopsError(
+            "it is being traced; return it from the jitted function and log it there"
+        )
+    local = array.addressable_data(0)
+    if local.is_ready():
+        value: Number = local.item()
+        return value
+    read: Pending = jnp.copy(local).item  # The original may be donated to the next step.
+    return read
+
+
+def parameters(model: Any) -> Iterator[Parameter]:
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is not None and isinstance(model, nnx.Module):
+        model = nnx.to_pure_dict(nnx.state(model, nnx.Param))
+    elif isinstance(model, Mapping) and "params" in model:
+        model = model["params"]
+    else:
+        model = getattr(model, "params", model)
+    seen = set()
+    for path, leaf in jax.tree.leaves_with_path(model):
+        if hasattr(leaf, "shape") and id(leaf) not in seen:
+            if isinstance(leaf, jax.Array):
+                seen.add(id(leaf))
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            yield Parameter(name, leaf, jnp.issubdtype(leaf.dtype, jnp.inexact))
+
+
+def device_memory() -> dict[str, int]:
+    if not frameworks.jax_platforms():
+        return {}
+    devices = [stats for device in jax.local_devices() if (stats := device.memory_stats())]
+    if not devices:
+        return {}
+    fullest = max(devices, key=lambda stats: stats["bytes_in_use"])
+    used = fullest["bytes_in_use"]
+    memory = {
+        "allocated": used,
+        # A GPU's allocator has a pool. A TPU reserves apart from what is in use.
+        "reserved": fullest.get("pool_bytes") or used + fullest.get("bytes_reserved", 0),
+        "peak": max(stats.get("peak_bytes_in_use", used) for stats in devices),
+    }
+    if "bytes_limit" in fullest:
+        memory["free"] = fullest["bytes_limit"] - used - fullest.get("bytes_reserved", 0)
+    return memory

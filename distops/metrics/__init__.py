@@ -1,0 +1,1 @@
+"""Values, their reduction over ranks, norms, memory and model statistics."""

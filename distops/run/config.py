@@ -1,0 +1,75 @@
+"""Dataclasses from a config file and flags."""
+
+import dataclasses
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, overload
+
+import tyro
+
+from distops.core.errors import DistopsError
+from distops.run.config_file import read_config_file
+from distops.run.config_types import field_types, make_defaults, match_names
+
+T = TypeVar("T")
+_FILE_HELP = "--config FILE reads settings from YAML, TOML or JSON. Flags override it."
+
+
+@overload
+def parse_config(cls: type[T], /, *, args: Sequence[str] | None = None) -> T: ...
+@overload
+def parse_config(*classes: type, args: Sequence[str] | None = None) -> Any: ...
+def parse_config(*classes: type, args: Sequence[str] | None = None) -> Any:
+    """Local. One instance, or a tuple for several classes, from `--config FILE` and flags.
+
+    Flags override the file, which overrides the defaults. The fields of several classes stand
+    side by side, in the file as in the flags.
+    """
+    owners = _owners(classes)
+    path, flags = _take_config_flag(list(sys.argv[1:] if args is None else args))
+    table = read_config_file(path) if path else {}
+    try:
+        table = match_names(table, owners, "")
+        defaults = [
+            make_defaults(cls, {name: v for name, v in table.items() if owners[name] is cls})
+            for cls in classes
+        ]
+    except DistopsError as error:
+        raise DistopsError(f"{path}: {error}") from None
+    if len(classes) == 1:
+        doc = classes[0].__doc__ or ""
+        summary = "" if doc.startswith(f"{classes[0].__name__}(") else f"{doc}\n\n"
+        return tyro.cli(
+            classes[0], args=flags, default=defaults[0], description=summary + _FILE_HELP
+        )
+    unnamed = tyro.conf.arg(name="")
+    parts: list[Any] = [(f"part{n}", Annotated[cls, unnamed]) for n, cls in enumerate(classes)]
+    whole = dataclasses.make_dataclass("Config", parts)
+    parsed = tyro.cli(whole, args=flags, default=whole(*defaults), description=_FILE_HELP)
+    return tuple(getattr(parsed, name) for name, _ in parts)
+
+
+def _owners(classes: Sequence[type]) -> dict[str, type]:
+    if not classes or not all(isinstance(c, type) and dataclasses.is_dataclass(c) for c in classes):
+        raise DistopsError("parse_config takes dataclasses: pass the classes, not instances.")
+    owners: dict[str, type] = {}
+    for cls in classes:
+        for name in field_types(cls):
+            if name in owners or name == "config":
+                other = owners[name].__name__ if name in owners else "the flag --config"
+                raise DistopsError(f"{cls.__name__}.{name} clashes with {other}: rename it.")
+            owners[name] = cls
+    return owners
+
+
+def _take_config_flag(words: list[str]) -> tuple[Path | None, list[str]]:
+    paths, flags, rest = [], [], iter(words)
+    for word in rest:
+        if word == "--config" or word.startswith("--config="):
+            paths.append(word.partition("=")[2] if "=" in word else next(rest, ""))
+        else:
+            flags.append(word)
+    if len(paths) > 1 or "" in paths:
+        raise DistopsError("--config takes one file: give it once, with a path.")
+    return (Path(paths[0]).expanduser() if paths else None), flags

@@ -1,0 +1,88 @@
+"""Reads a YAML, TOML or JSON file as people save it."""
+
+import codecs
+import json
+import re
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from distops.core.errors import DistopsError
+
+MAX_BYTES = 1 << 20
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    parse = _PARSERS.get(path.suffix.lower())
+    if parse is None:
+        raise DistopsError(f"{path}: a config file's name ends in .yaml, .yml, .toml or .json.")
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise DistopsError(f"cannot read {path} ({error.strerror}): check --config.") from error
+    if len(data) > MAX_BYTES:
+        raise DistopsError(f"{path} is larger than 1 MiB: keep data out of the config.")
+    try:
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = re.sub(r"\r\n?", "\n", data.decode("utf-16" if is_utf16 else "utf-8-sig"))
+        content = parse(text) if text.strip() else None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise DistopsError(f"{path}, line {line}: this is not UTF-8; save it as UTF-8.") from None
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise DistopsError(f"{path} is not valid {path.suffix[1:].upper()}: {problem}") from None
+    if content is not None and not isinstance(content, dict):
+        raise DistopsError(f"{path} does not hold settings: write them as names with values.")
+    return content or {}
+
+
+def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    table: dict[Any, Any] = {}
+    for name, value in pairs:
+        if name in table:
+            raise ValueError(f"{name!r} is set twice; remove one")
+        table[name] = value
+    return table
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.2's scalars. By 1.1's, `1e-4` is a text, `no` is false and `010` is 8."""
+
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        _unique([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
+        return super().construct_mapping(node, deep)
+
+
+for _tag, _pattern in {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)|0x[0-9a-fA-F]+",
+    "float": r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+|\.(inf|Inf|INF))|\.(nan|NaN)",
+    "merge": r"<<",
+}.items():
+    _Loader.add_implicit_resolver(
+        f"tag:yaml.org,2002:{_tag}", re.compile(rf"(?:{_pattern})\Z"), None
+    )
+
+
+def _parse_yaml(text: str) -> Any:
+    return yaml.load(text, _Loader)
+
+
+def _parse_json(text: str) -> Any:
+    return json.loads(text, object_pairs_hook=_unique)
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    ".yaml": _parse_yaml,
+    ".yml": _parse_yaml,
+    ".toml": tomllib.loads,
+    ".json": _parse_json,
+}

@@ -1,0 +1,151 @@
+"""From a config file's plain values to the types that a dataclass declares."""
+
+import collections.abc
+import dataclasses
+import difflib
+import enum
+import types
+import typing
+from pathlib import PurePath
+from typing import Any, Literal
+
+import tyro
+
+from distops.core.errors import DistopsError
+
+_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_SEQUENCES = (list, tuple, set, frozenset, collections.abc.Sequence)
+
+
+def field_types(cls: type) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
+
+
+def match_names(table: dict[Any, Any], known: collections.abc.Iterable[str], where: str) -> Any:
+    """The table with its keys as the fields spell them. `a-b` stands for `a_b`, as in flags."""
+    names, matched = list(known), {}
+    for key, value in table.items():
+        name = str(key).replace("-", "_")
+        if name not in names:
+            nearest = difflib.get_close_matches(name.lower(), names, 1, 0.5)
+            hint = f"did you mean {where + nearest[0]!r}?" if nearest else f"there are {names}."
+            raise DistopsError(f"there is no setting {where + str(key)!r}: {hint}")
+        if name in matched:
+            raise DistopsError(f"{where + name!r} is set twice: remove one.")
+        matched[name] = value
+    return matched
+
+
+def make_defaults(cls: Any, table: dict[Any, Any], where: str = "", base: Any = None) -> Any:
+    """An instance that only carries defaults for the flags: `__post_init__` runs after those."""
+    hints = field_types(cls)
+    table = match_names(table, hints, where)
+    fields = dataclasses.fields(cls)
+    # tyro would copy a derived field from an instance, over what `__post_init__` works out.
+    carrier = object.__new__(cls) if len(hints) == len(fields) else types.SimpleNamespace()
+    for field in (field for field in fields if field.init):
+        value = getattr(base, field.name) if base is not None else _default(field)
+        if field.name in table:
+            given, hint = table[field.name], hints[field.name]
+            nested = type(value) if dataclasses.is_dataclass(value) else _dataclass_in(hint)
+            if nested and isinstance(given, dict):
+                inherited = value if dataclasses.is_dataclass(value) else None
+                value = make_defaults(nested, given, f"{where}{field.name}.", inherited)
+            else:
+                value = _convert(given, hint, where + field.name)
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            value = make_defaults(type(value), {}, base=value)
+        elif value is tyro.MISSING and dataclasses.is_dataclass(hints.get(field.name)):
+            value = make_defaults(hints[field.name], {})
+        object.__setattr__(carrier, field.name, value)
+    return carrier
+
+
+def _default(field: dataclasses.Field[Any]) -> Any:
+    if field.default_factory is not dataclasses.MISSING:
+        return field.default_factory()
+    return tyro.MISSING if field.default is dataclasses.MISSING else field.default
+
+
+def _options(hint: Any) -> tuple[Any, ...]:
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    return typing.get_args(hint) if is_union else (hint,)
+
+
+def _dataclass_in(hint: Any) -> Any:
+    found = [option for option in _options(hint) if dataclasses.is_dataclass(option)]
+    return found[0] if len(found) == 1 else None
+
+
+def _convert(value: Any, hint: Any, name: str) -> Any:
+    options = _options(hint)
+    if type(value) in options or Any in options or object in options:
+        return value
+    if value == "None" and types.NoneType in options:
+        return None
+    for option in options:
+        try:
+            return _convert_to(value, option, name)
+        except (ValueError, TypeError, LookupError, OverflowError):
+            continue  # The next option may fit, and the error below names them all.
+    wanted = " or ".join(map(_describe, options))
+    quote = " (put it in quotes)" if str in options and not isinstance(value, list | dict) else ""
+    raise DistopsError(f"{name!r} is {value!r:.80}, but has to be {wanted}{quote}.")
+
+
+def _convert_to(value: Any, hint: Any, name: str) -> Any:
+    origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if origin is Literal:
+        return {(type(option), option): option for option in arguments}[type(value), value]
+    if origin in _SEQUENCES and isinstance(value, list):
+        is_fixed = origin is tuple and arguments and arguments[-1] is not ...
+        hints = arguments if is_fixed else (arguments[0] if arguments else Any,) * len(value)
+        pairs = enumerate(zip(value, hints, strict=True))
+        items = [_convert(item, each, f"{name}[{index}]") for index, (item, each) in pairs]
+        return items if origin is collections.abc.Sequence else origin(items)
+    if origin in (dict, collections.abc.Mapping) and isinstance(value, dict):
+        keys, values = arguments or (Any, Any)
+        return {
+            _convert(k, keys, name): _convert(v, values, f"{name}.{k}") for k, v in value.items()
+        }
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint) and isinstance(value, dict):
+        types_of = field_types(hint)
+        table = match_names(value, types_of, f"{name}.")
+        return hint(**{k: _convert(v, types_of[k], f"{name}.{k}") for k, v in table.items()})
+    return _convert_scalar(value, hint)
+
+
+def _convert_scalar(value: Any, hint: Any) -> Any:
+    if isinstance(hint, type) and issubclass(hint, enum.Enum):
+        by_name = {name.lower(): member for name, member in hint.__members__.items()}
+        return hint.__members__.get(value) or by_name.get(str(value).lower()) or hint(value)
+    if hint is bool:
+        return _WORDS[value.lower()] if isinstance(value, str) else {0: False, 1: True}[value]
+    if type(value) in (str, int, float):
+        if hint is float:
+            return float(value)
+        if hint is int and float(value).is_integer():
+            return int(value) if str(value).strip("+- ").isdecimal() else int(float(value))
+        # As a number, `1.10` has already lost a digit.
+        if (
+            not isinstance(value, float)
+            and isinstance(hint, type)
+            and issubclass(hint, str | PurePath)
+        ):
+            return hint(str(value))
+    raise TypeError(hint)
+
+
+def _describe(hint: Any) -> str:
+    if isinstance(hint, type) and issubclass(hint, enum.Enum):
+        return f"one of {', '.join(hint.__members__)}"
+    if typing.get_origin(hint) is Literal:
+        return f"one of {', '.join(map(repr, typing.get_args(hint)))}"
+    words = {
+        types.NoneType: "null",
+        bool: "true or false",
+        int: "a whole number",
+        float: "a number",
+    }
+    return words.get(hint) or f"a {hint.__name__ if isinstance(hint, type) else hint}"

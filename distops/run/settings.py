@@ -1,0 +1,56 @@
+"""Records a run's settings, and names those on which its ranks disagree."""
+
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from distops.backends.protocol import Backend
+from distops.backends.sync import gather_json
+from distops.core.errors import DistopsError
+from distops.core.logs import get_logger
+from distops.core.rundir import FORMAT, RunDir, write_json
+from distops.core.secrets import redact
+from distops.core.settings import flatten
+from distops.core.spans import describe_ranks
+
+_MEANT_TO_DIFFER = ("rank", "local_rank", "global_rank", "node_rank", "process_index", "device")
+_log = get_logger("distops")
+
+
+def record_config(run_dir: RunDir, settings: Mapping[str, Any]) -> None:
+    try:
+        write_json(run_dir.config, {"_format": FORMAT, **redact(settings)})
+    except OSError as error:
+        _log.warning("cannot write %s (%s); training goes on.", run_dir.config, error.strerror)
+
+
+def compare_settings(
+    backend: Backend, arguments: Mapping[str, Any], config: Mapping[str, Any]
+) -> None:
+    """Collective. Differences in `init`'s own arguments are errors, and in the config warnings."""
+    settings = {
+        k: v for k, v in flatten(redact(config)) if k.split(".")[-1] not in _MEANT_TO_DIFFER
+    }
+    digest = hashlib.sha256(json.dumps([arguments, settings], sort_keys=True).encode()).digest()
+    if len(set(backend.all_gather(digest))) == 1:
+        return
+    all_arguments, all_settings = zip(*gather_json(backend, [arguments, settings]), strict=True)
+    if differences := list(_differences(all_arguments)):
+        raise DistopsError(
+            f"the ranks disagree: {'; '.join(differences)}. Call init() alike on every rank."
+        )
+    if backend.rank == 0:
+        for difference in _differences(all_settings):
+            _log.warning("the ranks disagree on a setting: %s", difference)
+
+
+def _differences(by_rank: tuple[dict[str, Any], ...]) -> Iterator[str]:
+    for name in dict.fromkeys(name for settings in by_rank for name in settings):
+        holders = defaultdict(list)
+        for rank, settings in enumerate(by_rank):
+            holders[repr(settings[name]) if name in settings else "missing"].append(rank)
+        if len(holders) > 1:
+            views = [f"{value:.80} on {describe_ranks(ranks)}" for value, ranks in holders.items()]
+            yield f"{name} is {' and '.join(views[:3])}{' and so on' * (len(views) > 3)}"

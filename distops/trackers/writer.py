@@ -1,0 +1,177 @@
+"""The Writer: the main rank's way to the trackers."""
+
+import atexit
+import operator
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from types import TracebackType
+from typing import Any, Self
+
+from distops.backends.single import SingleBackend
+from distops.core import probe
+from distops.core.errors import DistopsError
+from distops.core.logs import get_logger
+from distops.core.ranks import world
+from distops.core.rundir import RunDir, StrPath
+from distops.core.secrets import redact
+from distops.core.settings import to_settings
+from distops.metrics.reducer import Reducer
+from distops.metrics.window import Window
+from distops.trackers.jsonl import JsonLines
+from distops.trackers.lane import Lane
+from distops.trackers.protocol import Tracker
+from distops.trackers.tensorboard import TensorBoard
+from distops.trackers.wandb import Wandb
+
+_BY_NAME = {"tensorboard": TensorBoard, "wandb": Wandb}
+_PLAIN_NUMBERS = frozenset((int, float))
+_PLAIN_NAMES = frozenset((str,))
+# How long closing may take: a job that has failed is not kept waiting.
+_CLOSE_S, _CLOSE_AFTER_FAILURE_S = 60.0, 3.0
+
+Trackers = str | Tracker | Iterable[str | Tracker]
+
+
+class Writer:
+    """Local. Writes `metrics.jsonl` and feeds the trackers, on the main rank and in the background.
+
+    On other ranks it does nothing, so merge values with `reduce` first. `directory` is by default
+    the run directory. A context manager.
+    """
+
+    def __init__(
+        self,
+        directory: StrPath | None = None,
+        *,
+        trackers: Trackers = ("tensorboard",),
+        config: Any = None,
+    ) -> None:
+        sinks = make_trackers(trackers)
+        self._lanes: list[Lane] = []
+        self._is_closed = False
+        self._pid = os.getpid()
+        if not world().is_main:
+            return
+        path = RunDir.make(directory, sys.argv[0]).path
+        settings = redact(to_settings(config))
+        self._reducer, self._merging = Reducer(SingleBackend()), threading.Lock()
+        self._lanes = [Lane(JsonLines(), path, settings, loses_nothing=True)]
+        self._lanes += [Lane(sink, path, settings) for sink in sinks]
+        self._close_at_exit()
+        probe.add_farewell(self.close)
+        for lane in self._lanes:
+            lane.on_started = self._close_at_exit  # Again, to run before the tracker's own handler.
+            lane.start()
+
+    def log(self, metrics: Mapping[str, Any], step: int) -> None:
+        """Local. Takes the values as they are now, and waits for neither device nor disk."""
+        if self._is_closed and not probe.is_ending():
+            raise DistopsError("this Writer is closed: log before close(), or make a new one.")
+        if not self._lanes:
+            return
+        if type(step) is not int:
+            if not hasattr(step, "__index__"):
+                raise DistopsError(f"step={step!r} is not a whole number: give an int.")
+            step = operator.index(step)
+        payload: Any
+        if (
+            type(metrics) is dict
+            and _PLAIN_NUMBERS.issuperset(map(type, metrics.values()))
+            and _PLAIN_NAMES.issuperset(map(type, metrics))
+        ):
+            payload, size = metrics.copy(), len(metrics) + 4
+        else:
+            window = Window()
+            window.add(metrics)
+            payload, size = _Deferred(window, self._reducer, self._merging), window.size + 4
+        for lane in self._lanes:
+            lane.log(payload, step, size)
+
+    def rewind(self, step: int) -> None:
+        """Local. For a resumed run: what was logged after `step` is void."""
+        for lane in self._lanes:
+            lane.rewind(step)
+
+    def flush(self) -> None:
+        """Local. Wait until `metrics.jsonl` holds all that was logged."""
+        for lane in self._lanes[1:]:
+            lane.drain(0)
+        for lane in self._lanes[:1]:
+            lane.drain(_CLOSE_S)
+
+    def close(self, exit_code: int = 0) -> None:
+        """Local. Write what is queued, and tell the trackers how the job ended."""
+        self._is_closed = True
+        if os.getpid() != self._pid:  # A forked child has none of the threads.
+            return
+        deadline = time.monotonic() + (_CLOSE_AFTER_FAILURE_S if exit_code else _CLOSE_S)
+        lanes = self._lanes
+        for lane in lanes:
+            lane.begin_closing(exit_code)
+        for lane in lanes:
+            lane.wait_until_closed(deadline)
+        self._lanes = []
+        probe.remove_farewell(self.close)
+        atexit.unregister(self._exit)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close(0 if error is None else probe.describe(error)["code"])
+
+    def _close_at_exit(self) -> None:
+        atexit.register(self._exit)
+
+    def _exit(self) -> None:
+        self.close(probe.exit_code())
+
+
+class _Deferred:
+    """Values that may still be on the device. The first lane that needs them waits for them."""
+
+    def __init__(self, window: Window, reducer: Reducer, lock: threading.Lock) -> None:
+        self._window, self._reducer, self._lock = window, reducer, lock
+        self._logged_at = time.time()
+        self._values: dict[str, Any] | None = None
+
+    def __call__(self) -> dict[str, Any]:
+        with self._lock:
+            if self._values is None:
+                self._values = {}
+                try:
+                    self._values = self._reducer.merge(
+                        self._window.take(), at=self._logged_at
+                    ).values
+                except Exception as error:  # The device has failed, and the script will hear of it.
+                    get_logger("distops").warning("one step's metrics are lost: %s", error)
+            return self._values
+
+
+def make_trackers(trackers: Trackers) -> list[Tracker]:
+    """On every rank, so that all of them refuse one that is unknown or not installed."""
+    wanted = (
+        trackers if isinstance(trackers, Iterable) and not isinstance(trackers, str) else [trackers]
+    )
+    made: list[Tracker] = []
+    for tracker in wanted:
+        if isinstance(tracker, str) and tracker.lower() in _BY_NAME:
+            kind = _BY_NAME[tracker.lower()]
+            if not any(isinstance(earlier, kind) for earlier in made):
+                made.append(kind())
+        elif hasattr(tracker, "log") and not isinstance(tracker, str | type):
+            made.append(tracker)
+        else:
+            raise DistopsError(
+                f"{tracker!r} is not a tracker: use 'tensorboard', 'wandb', or an instance of a "
+                "distops.trackers.Tracker."
+            )
+    return made

@@ -1,0 +1,155 @@
+import json
+import math
+import os
+import pty
+import sys
+import threading
+
+import pytest
+from jobs import wait_for
+from readers import read_tensorboard, read_wandb, wandb_exit_codes
+
+import distops
+from distops import DistopsError, Writer, read_metrics
+from distops.trackers import Tracker, console, lane
+
+
+def test_the_record_is_strict_json_and_survives_a_torn_line(tmp_path, caplog):
+    with Writer(tmp_path) as writer:
+        writer.log({"a": 1.5, "n": 2**70, "bad": math.nan, "worse": -math.inf}, 1)
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"format":1,"step":2,"metrics":{"a":')
+    with Writer(tmp_path) as writer:
+        writer.log({"a": 2.5}, 2)
+    first = (tmp_path / "metrics.jsonl").read_text().splitlines()[0]
+    assert json.loads(first, parse_constant=pytest.fail)["metrics"]["bad"] == "nan"
+    curves = read_metrics(tmp_path)
+    assert (curves["a"], curves["n"]) == ([(1, 1.5), (2, 2.5)], [(1, 2**70)])
+    assert math.isnan(curves["bad"][0][1])
+    assert curves["worse"] == [(1, -math.inf)]
+    assert "skipped 1 torn" in caplog.text
+    with pytest.raises(DistopsError, match="closed"):
+        writer.log({"a": 1}, 3)
+
+
+def test_a_rewind_replaces_steps_for_both_readers(tmp_path):
+    for rewind, steps, value in ((0, range(1, 6), 1.0), (2, (3, 4), 2.0)):
+        with Writer(tmp_path) as writer:
+            writer.rewind(rewind)
+            for step in steps:
+                writer.log({"loss": value}, step)
+    wanted = [(1, 1), (2, 1), (3, 2), (4, 2)]
+    assert read_metrics(tmp_path)["loss"] == wanted
+    assert [(e.step, e.value) for e in read_tensorboard(tmp_path).Scalars("loss")] == wanted
+
+
+def test_only_the_main_rank_writes_and_needs_no_framework(jobs):
+    script = jobs.script("""
+        import sys, distops
+        from matplotlib.figure import Figure
+        writer = distops.Writer("out")
+        writer.log({"plot": Figure((2, 1), dpi=50), "rank": distops.world().rank}, 1)
+        writer.flush()
+        assert not {"torch", "tensorflow", "jax"} & set(sys.modules)
+    """)
+    jobs.start(sys.executable, script, env={"RANK": "1", "WORLD_SIZE": "2"}).ends_with(0)
+    assert not (jobs.folder / "out").exists()
+    jobs.start(sys.executable, script).ends_with(0)
+    image = read_tensorboard(jobs.folder / "out").Images("plot")[0]
+    assert (image.width, image.height) == (100, 50)
+
+
+def test_metrics_are_streamed_so_a_sigkill_loses_little(jobs):
+    script = jobs.script("import distops, time; distops.Writer().log({'a': 1}, 7); time.sleep(600)")
+    job = jobs.start(sys.executable, script)
+    wait_for(lambda: job.run_dir.exists() and read_metrics(job.run_dir))
+    job.process.kill()
+    assert read_metrics(job.ends_with(-9).run_dir) == {"a": [(7, 1)]}
+
+
+def test_trackers_that_raise_or_block_warn_once_and_cost_no_record(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(lane, "_DEFAULT_PATIENCE_S", 1.0)
+    released, steps = threading.Event(), []
+
+    class Raises(Tracker):
+        def log(self, metrics, step):
+            raise ConnectionError("unreachable")
+
+    class Blocks:
+        def log(self, metrics, step):
+            released.wait()
+
+    class Works(Tracker):
+        def log(self, metrics, step):
+            steps.append(step)
+
+    with Writer(tmp_path, trackers=[Raises(), Blocks(), Works()]) as writer:
+        for step in range(10_000):
+            writer.log({f"m{n}": 1.0 for n in range(20)}, step)
+        assert max(len(each._queue) for each in writer._lanes) <= lane.MAX_BACKLOG / 20
+    released.set()
+    assert sorted(message.split()[1] for message in caplog.messages) == ["Blocks", "Raises"]
+    assert steps == [step for step, _ in read_metrics(tmp_path)["m0"]] == list(range(10_000))
+
+
+def test_an_unknown_or_missing_tracker_is_an_error_at_the_start(tmp_path, monkeypatch):
+    with pytest.raises(DistopsError, match="'mlflow' is not a tracker"):
+        Writer(tmp_path, trackers="mlflow")
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(DistopsError, match=r"distops\[wandb\]"):
+        distops.init("single", run_dir=tmp_path, trackers=["wandb"])
+
+
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_wandb_gets_the_jobs_true_exit_code_and_the_last_metrics(jobs, culprit):
+    script = jobs.script(f"""
+        import pathlib, sys, time, distops
+        writer = distops.Writer(trackers=["wandb"])
+        while not pathlib.Path("started").exists():
+            if getattr(sys.modules.get("wandb"), "run", None):
+                pathlib.Path("started").touch()
+            time.sleep(0.01)
+        writer.log({{"last": 1}}, 1)
+        pathlib.Path(f"logged-{{distops.world().rank}}").touch()
+        while not pathlib.Path("logged-0").exists():
+            time.sleep(0.01)
+        if distops.world().rank == {culprit}:
+            sys.exit(7)
+        time.sleep(600)
+    """)
+    job = jobs.launch("-n", 2, "--grace", 10, script).ends_with(7)
+    assert read_metrics(job.run_dir) == {"last": [(1, 1)]}
+    (offline_run,) = job.run_dir.glob("wandb/offline-*/*.wandb")
+    assert wandb_exit_codes(read_wandb(offline_run)) == [7]
+
+
+def test_a_terminal_gets_a_bar_and_the_log_file_does_not(jobs):
+    script = jobs.script("""
+        import pathlib, time, distops
+        with distops.init(log_every=1) as run:
+            for step in run.steps(until=100_000):
+                run.log({"lr": 3e-5})
+                time.sleep(0.1)
+                if pathlib.Path("enough").exists():
+                    break
+    """)
+    ours, theirs = pty.openpty()
+    job, screen = jobs.launch(script, stderr=theirs), b""
+    while b" left" not in screen:
+        screen += os.read(ours, 65536)
+    (jobs.folder / "enough").touch()
+    assert b"/100,000" in screen
+    assert "lr 3e-5" in job.ends_with(0).log(0)
+    assert "\r" not in job.log(0)
+    os.close(ours)
+    os.close(theirs)
+
+
+def test_numbers_and_bars_read_well():
+    metrics = {"a/b": 1234567.8, "lr": 3e-5, "loss": 2.34567, "n": 2**33, "t": distops.Text("x")}
+    assert console.format_line(metrics, 1200) == (
+        "step 1,200  lr 3e-5  loss 2.346  n 8,589,934,592  a/b 1,234,568"
+    )
+    assert (
+        console.format_bar(50, 200, 0.5) == "[#####...............] 50/200  2 s/step  0:05:00 left"
+    )
