@@ -47,7 +47,7 @@ def their_writer(folder):
 
 
 def compare_logging():
-    for what, *pace in (("in a tight loop", 3000, 0), ("10 ms apart", 300, 0.01)):
+    for what, *pace in (("in a tight loop", 3000, 0), ("10 ms apart", 1000, 0.01)):
         samples = in_turns(
             lambda writer, pace=pace: logging_us(writer, *pace), our_writer, their_writer
         )

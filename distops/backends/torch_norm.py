@@ -1,8 +1,9 @@
 """The global gradient norm of a torch model, however it is spread over ranks."""
 
 import math
+import operator
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from distops.core.errors import DistopsError
 _ROW = 4096
 _SMALL = 16 * _ROW  # Below this, the call costs more than joining the tensor to others.
 _BATCH = 1 << 22  # Elements in a temporary copy.
+_CACHED_BATCH = 1 << 19  # The same on the CPU, where a copy should stay in the cache.
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 def grad_norm(source: Any, scaler: Any, group: Any) -> Any:
@@ -49,21 +52,24 @@ def _owners(source: Any) -> list[Any]:
         return list(source.parameters())
     if isinstance(source, torch.optim.Optimizer):
         source = [group["params"] for group in source.param_groups]
-    found = {}
-    for item in source.values() if isinstance(source, Mapping) else source:
-        if isinstance(item, torch.Tensor):
-            found[id(item)] = item
-        elif isinstance(item, torch.nn.Module | Mapping | list | tuple):
-            found.update((id(tensor), tensor) for tensor in _owners(item))
-        elif item is not None:
-            raise DistopsError(
-                f"grad_norm got a {type(item).__name__}: give a model, parameters or gradients."
-            )
-    return list(found.values())
+    items = list(source.values() if isinstance(source, Mapping) else source)
+    if not all(issubclass(kind, torch.Tensor) for kind in set(map(type, items))):
+        items = [tensor for item in items if item is not None for tensor in _owners_in(item)]
+    return list(dict(zip(map(id, items), items, strict=True)).values())
+
+
+def _owners_in(item: Any) -> list[Any]:
+    if not isinstance(item, torch.Tensor | torch.nn.Module | Mapping | list | tuple):
+        raise DistopsError(
+            f"grad_norm got a {type(item).__name__}: give a model, parameters or gradients."
+        )
+    return _owners(item)
 
 
 def _sort_by_mesh(owners: list[Any]) -> tuple[list[Any], dict[Any, dict[int, list[Any]]]]:
     """Plain gradients; and local blocks by their mesh and by how many ranks hold a copy."""
+    if set(map(type, owners)) == {torch.Tensor} and not any(map(_requires_grad, owners)):
+        return owners, {}
     plain = []
     by_mesh: dict[Any, dict[int, list[Any]]] = {}
     for owner in owners:
@@ -122,22 +128,35 @@ def _add_up(grads: list[Any], device: Any, *, is_careful: bool) -> Any:
 
 def _flattened(grads: list[Any]) -> Iterator[Any]:
     """Large gradients one by one, and small ones joined."""
-    small = defaultdict(list)
+    by_shape = defaultdict(list)
     for grad in grads:
-        if grad.layout is not torch.strided:
-            grad = grad.coalesce().values() if grad.is_sparse else grad.values()  # noqa: PLW2901
-        if grad.numel() < _SMALL:
-            small[grad.dtype, grad.device].append(grad)
+        by_shape[grad.shape].append(grad)
+    odd = []
+    for shape, alike in by_shape.items():
+        if shape.numel() >= _SMALL:
+            yield from map(_flat, alike)
+        elif shape and len(alike) > 8:  # These join without being flattened first.
+            yield from _joined(torch.cat, alike, shape.numel())
         else:
-            yield _real(grad.reshape(-1))
-    for alike in small.values():
-        count = 4 * _BATCH // _SMALL
-        for start in range(0, len(alike), count):
-            yield _real(_join(alike[start : start + count]))
+            odd += alike
+    yield from _joined(_join, odd, _SMALL // 4)
 
 
-def _real(flat: Any) -> Any:
-    return torch.view_as_real(flat.resolve_conj()).reshape(-1) if flat.is_complex() else flat
+def _joined(join: Callable[[list[Any]], Any], grads: list[Any], size: int) -> Iterator[Any]:
+    count = (_CACHED_BATCH if grads and grads[0].is_cpu else _BATCH) // max(size, 1)
+    for start in range(0, len(grads), count):
+        batch = grads[start : start + count]
+        try:
+            joined = [join(batch)]
+        except RuntimeError:  # Some are sparse, or on another device. Asking each would be slow.
+            joined = batch
+        yield from map(_flat, joined)
+
+
+def _flat(grad: Any) -> Any:
+    if grad.layout is not torch.strided:
+        grad = grad.coalesce().values() if grad.is_sparse else grad.values()
+    return (torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad).reshape(-1)
 
 
 def _join_in_python(tensors: list[Any]) -> Any:

@@ -38,27 +38,27 @@ def match_names(table: dict[Any, Any], known: collections.abc.Iterable[str], whe
 
 
 def make_defaults(cls: Any, table: dict[Any, Any], where: str = "", base: Any = None) -> Any:
-    """An instance that only carries defaults for the flags: `__post_init__` runs after those."""
+    """The defaults for the flags. No instance is made until those have been read."""
     hints = field_types(cls)
     table = match_names(table, hints, where)
-    fields = dataclasses.fields(cls)
-    # tyro would copy a derived field from an instance, over what `__post_init__` works out.
-    carrier = object.__new__(cls) if len(hints) == len(fields) else types.SimpleNamespace()
-    for field in (field for field in fields if field.init):
+    # It only passes for an instance. From a real one tyro would copy the derived fields too, over
+    # what `__post_init__` works out.
+    carrier = type(cls.__name__, (), {"__class__": cls})()
+    for field in (field for field in dataclasses.fields(cls) if field.init):
         value = getattr(base, field.name) if base is not None else _default(field)
         if field.name in table:
             given, hint = table[field.name], hints[field.name]
-            nested = type(value) if dataclasses.is_dataclass(value) else _dataclass_in(hint)
+            nested = value.__class__ if dataclasses.is_dataclass(value) else _dataclass_in(hint)
             if nested and isinstance(given, dict):
                 inherited = value if dataclasses.is_dataclass(value) else None
                 value = make_defaults(nested, given, f"{where}{field.name}.", inherited)
             else:
                 value = _convert(given, hint, where + field.name)
         elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-            value = make_defaults(type(value), {}, base=value)
+            value = make_defaults(value.__class__, {}, base=value)
         elif value is tyro.MISSING and dataclasses.is_dataclass(hints.get(field.name)):
             value = make_defaults(hints[field.name], {})
-        object.__setattr__(carrier, field.name, value)
+        setattr(carrier, field.name, value)
     return carrier
 
 
@@ -90,6 +90,8 @@ def _convert(value: Any, hint: Any, name: str) -> Any:
         except (ValueError, TypeError, LookupError, OverflowError):
             continue  # The next option may fit, and the error below names them all.
     wanted = " or ".join(map(_describe, options))
+    if value is None:
+        raise DistopsError(f"{name!r} is empty, but has to be {wanted}.")
     quote = " (put it in quotes)" if str in options and not isinstance(value, list | dict) else ""
     raise DistopsError(f"{name!r} is {value!r:.80}, but has to be {wanted}{quote}.")
 

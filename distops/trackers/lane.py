@@ -20,6 +20,8 @@ _PATIENCE_S = {"start": 30.0, "close": 30.0}
 _DEFAULT_PATIENCE_S = 5.0
 
 Metrics = Mapping[str, Any]
+# Metrics or a function that waits for them, None to rewind, or an event to set; the step; the size.
+Record = tuple[Any, int, int]
 _log = get_logger("distops")
 
 
@@ -28,7 +30,7 @@ class Lane:
         self, tracker: Tracker, directory: Path, config: Metrics, *, loses_nothing: bool = False
     ) -> None:
         self._tracker, self._loses_nothing = tracker, loses_nothing
-        self._queue: collections.deque[tuple[str, Any, int, int]] = collections.deque()
+        self._queue: collections.deque[Record] = collections.deque()
         self._queued = self._cleared = 0  # Each has one writer, and so needs no lock.
         self._wake = threading.Event()
         self._exit_code: int | None = None
@@ -42,20 +44,18 @@ class Lane:
     def start(self) -> None:
         self._thread.start()
 
-    def log(self, metrics: Metrics | Callable[[], Metrics], step: int, size: int) -> None:
-        """`metrics` may be a function that waits for the device."""
-        if self._is_dead or (self._queued - self._cleared > MAX_BACKLOG and not self._make_room()):
-            return
-        self._queued += size
-        self._queue.append(("log", metrics, step, size))
+    def log(self, record: Record) -> None:
+        if self._queued - self._cleared <= MAX_BACKLOG or self._make_room():
+            self._queued += record[2]
+            self._queue.append(record)
 
     def rewind(self, step: int) -> None:
-        self._queue.append(("rewind", None, step, 0))
+        self._queue.append((None, step, 0))
 
     def drain(self, timeout_s: float) -> None:
         """Wait until what is queued now has been written."""
         done = threading.Event()
-        self._queue.append(("flush", done, 0, 0))
+        self._queue.append((done, 0, 0))
         self._wake.set()
         if self._thread.is_alive():
             done.wait(timeout_s)
@@ -76,21 +76,20 @@ class Lane:
             self._thread.join(0.05)
 
     def _make_room(self) -> bool:
-        while self._loses_nothing or not self._is_lagging:
+        while not self._is_dead and (self._loses_nothing or not self._is_lagging):
             goal, deadline = self._cleared + _KEEPS_UP, time.monotonic() + _POLL_S
             self._wake.set()
             while self._cleared < goal and time.monotonic() < deadline:
                 time.sleep(0.005)
             self._is_lagging = self._cleared < goal
-            if self._is_dead or self._queued - self._cleared <= MAX_BACKLOG:
-                return not self._is_dead
+            if self._queued - self._cleared <= MAX_BACKLOG:
+                return True
         self._warn("is blocked or too slow, so it misses some metrics")
         return False
 
     def _work(self, directory: Path, config: Metrics) -> None:
         if not self._call("start", directory, config):
             self._is_dead = True
-            self._queue.clear()
             return
         if self.on_started:
             self.on_started()
@@ -106,15 +105,14 @@ class Lane:
             self._wake.wait(_POLL_S)
             self._wake.clear()
 
-    def _handle(self, method: str, payload: Any, step: int, size: int) -> None:
-        if method == "log":
-            if metrics := payload() if callable(payload) else payload:
-                self._call("log", metrics, step)
-        elif method == "rewind":
+    def _handle(self, payload: Any, step: int, size: int) -> None:
+        if payload is None:
             self._call("rewind", step)
-        else:
+        elif isinstance(payload, threading.Event):
             self._call("flush")
             payload.set()
+        elif metrics := payload() if callable(payload) else payload:
+            self._call("log", {str(name): value for name, value in metrics.items()}, step)
         self._cleared += size
 
     def _call(self, method: str, *arguments: Any) -> bool:

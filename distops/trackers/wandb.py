@@ -26,9 +26,9 @@ class Wandb(Tracker):
     def start(self, directory: Path, config: Mapping[str, Any]) -> None:
         import wandb
 
-        self._wandb = wandb
+        self._wandb: Any = wandb
         self._is_ours = wandb.run is None
-        self._run: Any = wandb.init(**self._init_options(directory)) if self._is_ours else wandb.run
+        self._run = self._wandb.run or self._wandb.init(**self._init_options(directory))
         self._run.config.update(dict(config), allow_val_change=True)
         self._run.define_metric(STEP_AXIS)
         self._defined = {STEP_AXIS}

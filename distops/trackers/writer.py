@@ -1,7 +1,6 @@
 """The Writer: the main rank's way to the trackers."""
 
 import atexit
-import operator
 import os
 import sys
 import threading
@@ -28,7 +27,6 @@ from distops.trackers.wandb import Wandb
 
 _BY_NAME = {"tensorboard": TensorBoard, "wandb": Wandb}
 _PLAIN_NUMBERS = frozenset((int, float))
-_PLAIN_NAMES = frozenset((str,))
 # How long closing may take: a job that has failed is not kept waiting.
 _CLOSE_S, _CLOSE_AFTER_FAILURE_S = 60.0, 3.0
 
@@ -68,27 +66,27 @@ class Writer:
 
     def log(self, metrics: Mapping[str, Any], step: int) -> None:
         """Local. Takes the values as they are now, and waits for neither device nor disk."""
+        # Between two steps the caches are cold, so the usual case runs as little code as it can.
+        is_plain = type(metrics) is dict and _PLAIN_NUMBERS.issuperset(map(type, metrics.values()))
+        if is_plain and type(step) is int and self._lanes:
+            record = (metrics.copy(), step, len(metrics) + 4)  # type: ignore[attr-defined]
+            for lane in self._lanes:
+                lane.log(record)
+        else:
+            self._log_slowly(metrics, step)
+
+    def _log_slowly(self, metrics: Mapping[str, Any], step: int) -> None:
         if self._is_closed and not probe.is_ending():
             raise DistopsError("this Writer is closed: log before close(), or make a new one.")
         if not self._lanes:
             return
-        if type(step) is not int:
-            if not hasattr(step, "__index__"):
-                raise DistopsError(f"step={step!r} is not a whole number: give an int.")
-            step = operator.index(step)
-        payload: Any
-        if (
-            type(metrics) is dict
-            and _PLAIN_NUMBERS.issuperset(map(type, metrics.values()))
-            and _PLAIN_NAMES.issuperset(map(type, metrics))
-        ):
-            payload, size = metrics.copy(), len(metrics) + 4
-        else:
-            window = Window()
-            window.add(metrics)
-            payload, size = _Deferred(window, self._reducer, self._merging), window.size + 4
+        if not hasattr(step, "__index__"):
+            raise DistopsError(f"step={step!r} is not a whole number: give an int.")
+        window = Window()
+        window.add(metrics)
+        record = (_Deferred(window, self._reducer, self._merging), int(step), window.size + 4)
         for lane in self._lanes:
-            lane.log(payload, step, size)
+            lane.log(record)
 
     def rewind(self, step: int) -> None:
         """Local. For a resumed run: what was logged after `step` is void."""
