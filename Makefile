@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-EXTRAS := torch,jax,hf,wandb
+EXTRAS := torch,jax,hf,wandb,s3,gcs,orbax
 
-.PHONY: demo demo-jax test lint bench
+.PHONY: demo demo-jax test test-cluster lint bench
 
 demo: $(READY)
 	$(BIN)/distops launch -n 2 examples/gpt2_ddp.py $(ARGS)
@@ -14,6 +14,16 @@ demo-jax: $(READY)
 test: $(READY)
 	$(BIN)/pytest $(ARGS)
 
+# Needs root on Debian, for Slurm, and micromamba, for SeaweedFS.
+test-cluster: $(READY) .venv/seaweedfs/bin/weed
+	which slurmctld slurmd srun munged ip >/dev/null || { apt-get update -qq && \
+	  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+	  slurmctld slurmd slurm-client munge iproute2; }
+	$(BIN)/pytest -m cluster $(ARGS)
+
+.venv/seaweedfs/bin/weed: | $(READY)
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/seaweedfs --channel conda-forge seaweedfs
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -23,7 +33,7 @@ lint: $(READY)
 # An installed package has its bytecode, and the peers are installed packages.
 bench: $(READY)
 	$(BIN)/python -m compileall -q distops
-	for name in $(or $(ONLY),launch metrics); do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in $(or $(ONLY),launch metrics checkpoint); do $(BIN)/python benchmarks/$$name.py || exit; done
 
 $(READY): pyproject.toml requirements-dev.txt constraints.txt
 	$(PYTHON) -m venv .venv

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from distops import trackers as trackers
     from distops.backends.sync import barrier as barrier
     from distops.backends.sync import main_first as main_first
+    from distops.checkpoint.checkpointer import Checkpointer as Checkpointer
+    from distops.checkpoint.checkpointer import load as load
+    from distops.checkpoint.nodes import PerRank as PerRank
     from distops.core.errors import DistopsError as DistopsError
     from distops.core.logs import get_logger as get_logger
     from distops.core.logs import quiet as quiet
@@ -45,6 +48,8 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "backends.sync": ("barrier", "main_first"),
+    "checkpoint.checkpointer": ("Checkpointer", "load"),
+    "checkpoint.nodes": ("PerRank",),
     "core.errors": ("DistopsError",),
     "core.logs": ("get_logger", "quiet", "setup_logging"),
     "core.processes": ("kill_children",),

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import numpy as np
+import torch
 
 from distops.backends.arrays import Shard
 from distops.core.errors import DistopsError
@@ -16,7 +17,8 @@ def local_shards(array: Any) -> list[Shard]:
     placements = tuple(array.placements)
     if any(placement.is_partial() for placement in placements):
         raise DistopsError("it is a partial sum; call .redistribute() or .full_tensor() first")
-    local = array.detach().to_local()
+    with torch.no_grad():
+        local = array.to_local().detach()
     blocks: list[tuple[tuple[int, ...], Any]] = [((), local)]
     spans = _spans(
         tuple(array.shape), tuple(array.device_mesh.shape), placements, tuple(coordinate)

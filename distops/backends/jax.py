@@ -84,6 +84,19 @@ class JaxBackend:
         client.key_value_delete(f"{folder}/{self.rank}")
         return [entries[f"{folder}/{rank}"][2:] for rank in range(self.size)]
 
+    def post(self, key: str, data: bytes) -> None:
+        _client().key_value_set_bytes(f"distops/{key}", data)
+
+    def collect(self, key: str) -> bytes | None:
+        try:
+            data: bytes = _client().key_value_try_get_bytes(f"distops/{key}")
+        except jax.errors.JaxRuntimeError as error:
+            if "NOT_FOUND" in str(error):
+                return None
+            raise
+        _client().key_value_delete(f"distops/{key}")
+        return data
+
 
 def _client() -> Any:
     if (cluster := frameworks.jax_cluster()) is None:

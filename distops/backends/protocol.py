@@ -32,6 +32,12 @@ class Backend(Protocol):
     def all_gather(self, data: bytes) -> list[bytes]:
         """Every rank's data, by rank."""
 
+    def post(self, key: str, data: bytes) -> None:
+        """Leave a message for one other rank. Local, and safe on any thread."""
+
+    def collect(self, key: str) -> bytes | None:
+        """Take a message, if it has come. Local, and safe on any thread."""
+
 
 def check_world(framework: str, rank: int, size: int, remedy: str) -> World:
     place = world()

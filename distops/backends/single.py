@@ -8,6 +8,9 @@ class SingleBackend:
     rank = 0
     size = 1
 
+    def __init__(self) -> None:
+        self._messages: dict[str, bytes] = {}
+
     def join(self) -> str:
         return "cpu"
 
@@ -22,3 +25,9 @@ class SingleBackend:
 
     def all_gather(self, data: bytes) -> list[bytes]:
         return [data]
+
+    def post(self, key: str, data: bytes) -> None:
+        self._messages[key] = data
+
+    def collect(self, key: str) -> bytes | None:
+        return self._messages.pop(key, None)

@@ -24,6 +24,7 @@ class TorchBackend:
         place = _checked_world()
         self.rank, self.size = place.rank, place.size
         self._host_group: Any = None
+        self._store: Any = None
         self._joins = 0
         self._owns_default_group = False
 
@@ -68,6 +69,16 @@ class TorchBackend:
         padded[: len(data)] = np.frombuffer(data, np.uint8)
         return [row[:n].tobytes() for row, n in zip(self._gather(padded), lengths, strict=True)]
 
+    def post(self, key: str, data: bytes) -> None:
+        self._store.set(key, data)
+
+    def collect(self, key: str) -> bytes | None:
+        if not self._store.check([key]):
+            return None
+        data: bytes = self._store.get(key)
+        self._store.delete_key(key)
+        return data
+
     def _gather(self, values: np.ndarray) -> np.ndarray:
         rows = np.empty((self.size, len(values)), values.dtype)
         self._group().allgather([list(torch.from_numpy(rows))], [torch.from_numpy(values)]).wait()
@@ -78,9 +89,9 @@ class TorchBackend:
         if self._host_group is None:
             place = world()
             store = dist.group.WORLD.get_group_store() if dist.is_initialized() else _store(place)
-            store = dist.PrefixStore(f"distops/{place.attempt}/host", store)
+            self._store = dist.PrefixStore(f"distops/{place.attempt}/host", store)
             timeout = dist.constants.default_pg_timeout
-            self._host_group = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
+            self._host_group = dist.ProcessGroupGloo(self._store, self.rank, self.size, timeout)
             # gloo's threads abort the process if they are still running when Python unloads.
             atexit.register(setattr, self, "_host_group", None)
         return self._host_group

@@ -11,6 +11,7 @@ from distops.core.errors import DistopsError
 # Only the command that is run gets imported.
 _COMMANDS = {
     "launch": "start a job's ranks, log them, and clean up after them",
+    "ckpt": "list, inspect, verify, export and import checkpoints",
 }
 _USAGE_CODE = 2
 
@@ -37,6 +38,9 @@ def _run(arguments: list[str]) -> int:
     except DistopsError as error:
         print(f"distops {name}: {error}", file=sys.stderr)
         return _USAGE_CODE
+    except BrokenPipeError:  # As after `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 0
     return code
 
 

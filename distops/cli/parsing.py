@@ -10,7 +10,9 @@ _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, prog: str, description: str | None = None, example: str = "") -> None:
+    def __init__(
+        self, prog: str, description: str | None = None, example: str = "", **_: object
+    ) -> None:
         # An abbreviation that works today would stop working when a flag is added.
         super().__init__(
             prog, description=description, epilog=f"example: {example}", allow_abbrev=False

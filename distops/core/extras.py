@@ -4,7 +4,14 @@ from importlib.util import find_spec
 
 from distops.core.errors import DistopsError
 
-_EXTRA_OF = {"torch": "torch", "jax": "jax", "wandb": "wandb"}
+_EXTRA_OF = {
+    "torch": "torch",
+    "jax": "jax",
+    "wandb": "wandb",
+    "s3fs": "s3",
+    "gcsfs": "gcs",
+    "orbax": "orbax",
+}
 
 
 def check_installed(package: str, purpose: str) -> None:

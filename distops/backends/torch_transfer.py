@@ -1,0 +1,127 @@
+"""`transfer.Mover` for torch tensors and DTensors."""
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from distops.backends import torch_arrays
+from distops.backends.arrays import Shard
+from distops.backends.torch_arrays import spans_ranks, to_numpy
+from distops.backends.transfer import Copier, Facts, Shape, first_values, numpy_dtype
+from distops.core.errors import DistopsError
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_MEMCPY_BYTES = 1 << 16  # From this size on, NumPy's memcpy beats torch's copy kernel.
+_pinned: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def accepts(kind: type) -> bool:
+    return issubclass(kind, torch.Tensor)
+
+
+def facts(array: Any) -> Facts:
+    dtype, shape = _dtype_name(array.dtype), array.shape
+    if type(array) not in _PLAIN and spans_ranks(array):
+        return Facts("dtensor", dtype, shape, id(array), True)
+    if array.layout is not torch.strided or array.is_meta:
+        what = "on the meta device; call to_empty()" if array.is_meta else "sparse; call to_dense()"
+        raise DistopsError(f"it is {what} first")
+    address = array.data_ptr()
+    return Facts("torch", dtype, shape, address and (address, shape, array.stride(), dtype), False)
+
+
+def shards(array: Any) -> list[Shard]:
+    return torch_arrays.shards(array)
+
+
+def sample(array: Any, limit: int | None) -> np.ndarray:
+    return to_numpy(first_values(array.detach(), limit))
+
+
+def copier(blocks: Sequence[Any], into: Sequence[np.ndarray], memory: Any) -> Copier:
+    if any(block.is_cuda for block in blocks):
+        _pin(memory)
+    tensors = [_from_numpy(view) for view in into]
+    is_large = [view.nbytes >= _MEMCPY_BYTES for view in into]
+
+    def copy(blocks: Sequence[Any]) -> None:
+        devices = set()
+        with torch.no_grad():
+            for view, tensor, block, large in zip(into, tensors, blocks, is_large, strict=True):
+                if not block.is_cpu:
+                    tensor.copy_(block, non_blocking=True)
+                    devices.add(block.device)
+                elif large:
+                    np.copyto(view, to_numpy(block))
+                else:
+                    tensor.copy_(block)
+        for device in devices:
+            torch.accelerator.current_stream(device).synchronize()
+
+    return copy
+
+
+def buffers(target: Any) -> list[Shard]:
+    dtype = numpy_dtype(_dtype_name(target.dtype))
+    return [
+        Shard(offset, to_numpy(block) if _is_shareable(block) else np.empty(block.shape, dtype))
+        for offset, block in shards(target)
+    ]
+
+
+def filled(target: Any, buffers: list[Shard]) -> Any:
+    if not _is_shareable(target):
+        with torch.no_grad():
+            for (_, block), (_, values) in zip(shards(target), buffers, strict=True):
+                block.copy_(_from_numpy(values))
+    torch.autograd.graph.increment_version(target)  # Its memory was written behind torch's back.
+    return target
+
+
+def blank(kind: str, dtype: str, shape: Shape) -> Any:
+    return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+
+
+def blank_beside(parameter: Any, dtype: str, shape: Shape) -> Any:
+    """A target for an optimizer's state, sharded as its parameter is where their shapes allow."""
+    options = {"dtype": getattr(torch, dtype)}
+    if tuple(shape) == tuple(parameter.shape):
+        return torch.empty_like(parameter, **options)
+    if not spans_ranks(parameter) or len(shape) != parameter.ndim:
+        return torch.empty(shape, device=parameter.device, **options)
+    from torch.distributed import tensor as dtensor
+
+    placements = [  # As for Adafactor's rows and columns.
+        p if hasattr(p, "dim") and shape[p.dim] == parameter.shape[p.dim] else dtensor.Replicate()
+        for p in parameter.placements
+    ]
+    return dtensor.empty(shape, device_mesh=parameter.device_mesh, placements=placements, **options)
+
+
+@functools.cache
+def _dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _is_shareable(block: Any) -> bool:
+    return bool(block.is_cpu and not block.is_conj() and not block.is_neg())
+
+
+def _from_numpy(array: np.ndarray) -> Any:
+    if array.dtype.isbuiltin == 1:
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+
+
+def _pin(memory: Any) -> None:
+    """Page-lock the very buffer that is written to disk, so that the GPU copies straight into it."""
+    if memory in _pinned:
+        return
+    address, runtime = np.frombuffer(memory, np.uint8).ctypes.data, torch.cuda.cudart()
+    torch.cuda.check_error(runtime.cudaHostRegister(address, len(memory), 1))  # 1: for all GPUs.
+    _pinned.add(memory)
+    weakref.finalize(memory, runtime.cudaHostUnregister, address).atexit = False

@@ -1,0 +1,80 @@
+"""Moves arrays to and from host memory, for checkpoints."""
+
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from importlib import import_module
+from typing import Any, NamedTuple, Protocol, cast
+
+import numpy as np
+
+from distops.backends.arrays import Shard
+
+Shape = tuple[int, ...]
+Copier = Callable[[Sequence[Any]], None]
+
+
+class Facts(NamedTuple):
+    kind: str  # torch, dtensor, jax, numpy, or key:<implementation> for a typed JAX key.
+    dtype: str
+    shape: Shape
+    identity: Hashable | None  # Equal for tied weights.
+    is_spread: bool  # Over ranks or devices, so that it has to be asked for its shards.
+
+
+class Mover(Protocol):
+    """The functions of `torch_transfer`, `jax_transfer` and `numpy_transfer`."""
+
+    def accepts(self, kind: type) -> bool:
+        """Whether this is one of its array types, or a description of an array."""
+
+    def facts(self, array: Any) -> Facts: ...
+
+    def shards(self, array: Any) -> list[Shard]:
+        """Raises for an array that has no values to save."""
+
+    def sample(self, array: Any, limit: int | None) -> np.ndarray:
+        """About `limit` of its first values, or all."""
+
+    def copier(self, blocks: Sequence[Any], into: Sequence[np.ndarray], memory: Any) -> Copier:
+        """A function that copies blocks like these into views of `memory`, and waits for them."""
+
+    def buffers(self, target: Any) -> list[Shard]:
+        """NumPy arrays to read this rank's blocks into: the target's own memory where possible."""
+
+    def filled(self, target: Any, buffers: list[Shard]) -> Any:
+        """The loaded array, once `buffers` hold its values."""
+
+    def blank(self, kind: str, dtype: str, shape: Shape) -> Any:
+        """A target for an array that the state does not hold yet."""
+
+
+_by_type: dict[type, Mover | None] = {}
+
+
+def mover_of(value: Any) -> Mover | None:
+    kind = type(value)
+    if kind not in _by_type:
+        movers = (mover_for(name) for name in ("numpy", "torch", "jax") if sys.modules.get(name))
+        _by_type[kind] = next((mover for mover in movers if mover.accepts(kind)), None)
+    return _by_type[kind]
+
+
+def mover_for(kind: str) -> Mover:
+    """For a kind of array. NumPy stands in for a framework that the script has not imported."""
+    name = "jax" if kind.startswith("key:") else "torch" if kind == "dtensor" else kind
+    name = name if name in ("torch", "jax") and sys.modules.get(name) else "numpy"
+    return cast(Mover, import_module(f"distops.backends.{name}_transfer"))
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16" or name.startswith("float8"):
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, name))
+    return np.dtype(name)
+
+
+def first_values(array: Any, limit: int | None) -> Any:
+    while limit is not None and array.ndim > 1 and array.shape[0]:
+        array = array[0]
+    return array[:limit] if array.ndim else array

@@ -1,0 +1,1 @@
+"""Sharded checkpoints: safetensors files under a manifest, for torch and JAX alike."""

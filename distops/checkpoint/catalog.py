@@ -1,0 +1,177 @@
+"""The checkpoints in a directory: their order, which is best, and which may go."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from distops.checkpoint import manifest as manifests
+from distops.checkpoint import nodes
+from distops.checkpoint.manifest import Damaged, Manifest, TooNew
+from distops.checkpoint.storage import FOLDER, Storage
+from distops.core.errors import DistopsError
+
+# A step that is saved again gets a folder of its own, so the first stays whole.
+FOLDER_NAME = re.compile(r"step-(\d{8,19})(?:\.(\d{1,9}))?", re.ASCII)
+# Without this file, a folder that lacks its manifest has lost it.
+UNFINISHED = "unfinished-"
+_OUR_FILE = re.compile(
+    r"rank-\d{5,}-\d+\.safetensors|manifest\.json(\.draft)?|unfinished-[0-9a-f]+"
+)
+
+Best = Sequence[str]  # A metric's name, and "min" or "max".
+
+
+class Entry(NamedTuple):
+    folder: str
+    step: int
+    copy: int
+    state: str  # whole, unfinished, damaged or newer.
+    sequence: float = 0  # The order of saving, which after a rollback is not that of the steps.
+    problem: str = ""
+    bytes: int = 0
+    summary: Mapping[str, Any] = {}
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {name: nodes.decode(node) for name, node in self.summary.get("metrics", {}).items()}
+
+
+class Catalog:
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self._known: dict[str, Entry] = {}
+
+    def entries(self, *, fresh: bool = False) -> list[Entry]:
+        """Oldest first. Only a manifest's own checksum is verified here."""
+        entries = []
+        for name, size in self.storage.list("").items():
+            if size == FOLDER and FOLDER_NAME.fullmatch(name):
+                known = None if fresh else self._known.get(name)
+                if entry := known or self.examine(name):
+                    entries.append(entry)
+        self._known = {entry.folder: entry for entry in entries if entry.state != "unfinished"}
+        # One that has no manifest to ask goes right after those with lower steps.
+        placed, latest = [], 0.0
+        for entry in sorted(entries, key=lambda entry: (entry.step, entry.copy)):
+            latest = max(latest, entry.sequence)
+            placed.append(entry if entry.summary else entry._replace(sequence=latest + 0.5))
+        return sorted(placed, key=lambda entry: entry.sequence)
+
+    def examine(self, folder: str) -> Entry | None:
+        sizes = self.storage.list(folder)
+        name = FOLDER_NAME.fullmatch(folder)
+        step, copy = (int(name[1]), int(name[2] or 0)) if name else (0, 0)
+        entry = Entry(folder, step, copy, "whole", bytes=sum(max(n, 0) for n in sizes.values()))
+        if manifests.NAME not in sizes:
+            if not any(map(_OUR_FILE.fullmatch, sizes)):
+                return None
+            if any(name.startswith(UNFINISHED) for name in sizes):
+                return entry._replace(state="unfinished", problem="its save never finished")
+        try:
+            return _summarised(entry, self._parse(folder, sizes))
+        except (Damaged, TooNew) as error:
+            state = "damaged" if isinstance(error, Damaged) else "newer"
+            return entry._replace(state=state, problem=str(error))
+
+    def open(self, folder: str) -> Manifest:
+        sizes = self.storage.list(folder)
+        manifest = self._parse(folder, sizes)
+        manifests.check(manifest, sizes)
+        return manifest
+
+    def note_saved(self, folder: str, manifest: Manifest) -> None:
+        copy = int(folder.partition(".")[2] or 0)
+        self._known[folder] = _summarised(Entry(folder, manifest["step"], copy, "whole"), manifest)
+
+    def note_damaged(self, folder: str, problem: str) -> None:
+        if folder in self._known:
+            self._known[folder] = self._known[folder]._replace(state="damaged", problem=problem)
+
+    def begin(self, step: int, token: str) -> tuple[str, int]:
+        """Clear what unfinished saves left, and mark a new folder. Gives it and its sequence."""
+        entries = self.entries()
+        for entry in entries:
+            if entry.state == "unfinished":
+                self.remove(entry.folder)
+        kept = [entry for entry in entries if entry.state != "unfinished"]
+        copy = max((entry.copy + 1 for entry in kept if entry.step == step), default=0)
+        while True:
+            folder = f"step-{step:08d}" + (f".{copy}" if copy else "")
+            if not self.storage.list(folder):  # Else it holds the user's own files.
+                break
+            copy += 1
+        self.storage.write(f"{folder}/{UNFINISHED}{token}", b"")
+        return folder, math.floor(max((entry.sequence for entry in kept), default=0)) + 1
+
+    def remove(self, folder: str) -> None:
+        """Our files only, in an order that never leaves the folder looking damaged."""
+        self._known.pop(folder, None)
+        names = list(filter(_OUR_FILE.fullmatch, self.storage.list(folder)))
+        if not any(name.startswith(UNFINISHED) for name in names):
+            names.append(f"{UNFINISHED}0")
+            self.storage.write(f"{folder}/{names[-1]}", b"")
+        for name in sorted(names):  # The manifest, the shards, and last the mark.
+            self.storage.remove(f"{folder}/{name}")
+        self.storage.remove_if_empty(folder)
+
+    def _parse(self, folder: str, sizes: Mapping[str, int]) -> Manifest:
+        if not 0 < sizes.get(manifests.NAME, 0) <= manifests.MAX_BYTES:
+            raise Damaged(f"{manifests.NAME} is missing, empty or larger than 1 GiB")
+        try:
+            data = self.storage.read(f"{folder}/{manifests.NAME}".lstrip("/"))
+        except FileNotFoundError:
+            raise Damaged(f"{manifests.NAME} is missing") from None
+        return manifests.parse(data, f"{self.storage.root}/{folder}")
+
+
+def best_rule(entries: Sequence[Entry]) -> Best | None:
+    """The one that the newest checkpoint was saved under."""
+    return next((rule for entry in entries[::-1] if (rule := entry.summary.get("best"))), None)
+
+
+def by_merit(entries: Sequence[Entry], best: Best) -> list[Entry]:
+    """Best first, and of equals the earlier. NaN is never best."""
+    name, sign = best[0], 1 if best[1] == "min" else -1
+    scored = [entry for entry in entries if not math.isnan(entry.metrics.get(name, math.nan))]
+    return sorted(scored, key=lambda entry: sign * entry.metrics[name])
+
+
+def choose(entries: Sequence[Entry], step: int | str, best: Best | None, where: str) -> list[Entry]:
+    """The checkpoints to try for `step`, in turn."""
+    if step == "latest":
+        return list(reversed(entries))
+    if step == "best":
+        if (best := best or best_rule(entries)) is None:
+            raise DistopsError(f"{where} has no best checkpoint: save with best= and metrics=.")
+        if not (chosen := by_merit(entries, best)):
+            raise DistopsError(f"no checkpoint in {where} has {best[0]!r}: pass it as metrics=.")
+        return chosen
+    if not isinstance(step, int):
+        raise DistopsError(f"step={step!r} will not do: give a number, 'latest' or 'best'.")
+    if not (chosen := [e for e in entries[::-1] if e.step == step and e.state != "unfinished"]):
+        steps = sorted({entry.step for entry in entries if entry.state == "whole"})
+        raise DistopsError(f"{where} has no checkpoint of step {step}: it has {steps[-20:]}.")
+    return chosen
+
+
+def expendable(entries: Sequence[Entry], keep: int, best: Best | None) -> Iterator[Entry]:
+    """All but the newest `keep` steps, in at most two copies each, and the best."""
+    whole = [entry for entry in entries if entry.state == "whole"]
+    copies: dict[int, list[Entry]] = {}
+    for entry in reversed(whole):
+        if entry.step in copies or len(copies) < keep:
+            copies.setdefault(entry.step, []).append(entry)
+    kept = [entry for newest_first in copies.values() for entry in newest_first[:2]]
+    oldest = min((entry.sequence for entry in kept), default=0)
+    spared = {entry.folder for entry in kept + (by_merit(whole, best)[:1] if best else [])}
+    for entry in entries:
+        # A damaged one stays for a while, in case someone wants to look at it.
+        is_old = entry.state == "whole" or (entry.state == "damaged" and entry.sequence < oldest)
+        if is_old and entry.folder not in spared:
+            yield entry
+
+
+def _summarised(entry: Entry, manifest: Manifest) -> Entry:
+    summary = {name: manifest[name] for name in ("time", "world_size", "best", "metrics")}
+    return entry._replace(step=manifest["step"], sequence=manifest["sequence"], summary=summary)

@@ -1,0 +1,137 @@
+"""The background half of a save: every rank writes its files, and the main rank commits them.
+
+Ranks report through the framework's store, since a collective here could cross the training's.
+"""
+
+import json
+import threading
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from distops.backends.protocol import Backend
+from distops.checkpoint import manifest as manifests
+from distops.checkpoint.catalog import UNFINISHED, Catalog, expendable
+from distops.checkpoint.staging import StagedFile
+from distops.core.logs import get_logger
+
+_RECEIPT_TIMEOUT_S = 3600.0
+_log = get_logger("distops")
+
+
+class Order(NamedTuple):
+    folder: str
+    token: str
+    files: Sequence[StagedFile]
+    own_trees: dict[str, Any]
+    manifest: dict[str, Any]  # All that is known before the files are written.
+    keep: int | None
+
+
+class Commit(threading.Thread):
+    def __init__(
+        self, backend: Backend, catalog: Catalog, order: Order, on_done: Callable[[Order], None]
+    ) -> None:
+        super().__init__(name="distops-save", daemon=True)
+        self._backend, self._catalog, self.order, self._on_done = backend, catalog, order, on_done
+        self._storage = catalog.storage
+        self.error: str | None = None
+
+    def run(self) -> None:
+        try:
+            receipt = self._write_files()
+            if self._backend.rank == 0:
+                self._commit(receipt)
+            else:
+                self._backend.post(
+                    self._mailbox(self._backend.rank),
+                    zlib.compress(json.dumps(receipt).encode(), 1),
+                )
+        except Exception as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        self.error = self.error or f"rank {self._backend.rank}: {_describe(error)}"
+        _log.error("saving %s failed: %s", self.order.folder, _describe(error))
+
+    def _write_files(self) -> dict[str, Any] | None:
+        try:
+            files = [self._write_file(index, file) for index, file in enumerate(self.order.files)]
+        except Exception as error:
+            self._fail(error)
+            return None
+        return {"files": files, "per_rank": self.order.own_trees}
+
+    def _write_file(self, index: int, file: StagedFile) -> dict[str, Any]:
+        name = f"rank-{self._backend.rank:05d}-{index}.safetensors"
+        # The checksums are computed while the disk is busy. An executor would refuse at exit.
+        entry: Future[dict[str, Any]] = Future()
+
+        def describe() -> None:
+            try:
+                entry.set_result(file.describe(name))
+            except Exception as error:
+                entry.set_exception(error)
+
+        try:
+            threading.Thread(target=describe, daemon=True).start()
+        except RuntimeError:  # From Python 3.12, no thread starts once the script has ended.
+            describe()
+        try:
+            self._storage.write_pages(f"{self.order.folder}/{name}", file.memory, file.size)
+        finally:
+            entry.exception()  # Until then the buffer is in use.
+        return entry.result()
+
+    def _commit(self, own_receipt: dict[str, Any] | None) -> None:
+        folder = self.order.folder
+        receipts = [own_receipt, *map(self._await_receipt, range(1, self._backend.size))]
+        if None in receipts:
+            self._catalog.remove(folder)  # The room may be needed.
+            return
+        manifest = _assemble(self.order.manifest, receipts)
+        self._storage.write(f"{folder}/{manifests.NAME}", manifests.dump(manifest))
+        self._catalog.note_saved(folder, manifest)
+        try:
+            self._on_done(self.order)
+            self._storage.remove(f"{folder}/{UNFINISHED}{self.order.token}")
+            if self.order.keep is not None:
+                for entry in expendable(self._catalog.entries(), self.order.keep, manifest["best"]):
+                    self._catalog.remove(entry.folder)
+        except OSError as error:
+            _log.warning("%s is saved, but tidying up failed: %s", folder, _describe(error))
+
+    def _await_receipt(self, rank: int) -> Any:
+        started = time.monotonic()
+        while (data := self._backend.collect(self._mailbox(rank))) is None:
+            if (waited_s := time.monotonic() - started) > _RECEIPT_TIMEOUT_S:
+                raise TimeoutError(f"rank {rank} has not written its share after an hour")
+            time.sleep(min(0.001 + waited_s / 50, 0.1))
+        return json.loads(zlib.decompress(data))
+
+    def _mailbox(self, rank: int) -> str:
+        return f"save/{self.order.token}/{rank}"
+
+
+def _assemble(head: dict[str, Any], receipts: list[Any]) -> dict[str, Any]:
+    arrays = {
+        key: entry if "same_as" in entry else {**entry, "chunks": []}
+        for key, entry in head["arrays"].items()
+    }
+    files: list[dict[str, Any]] = []
+    per_rank: dict[str, dict[int, Any]] = {}
+    for rank, receipt in enumerate(receipts):
+        for file in receipt["files"]:
+            for key, chunk in file.pop("chunks").items():
+                chunk["file"] = len(files)
+                arrays[key]["chunks"].append(chunk)
+            files.append(file)
+        for key, tree in receipt["per_rank"].items():
+            per_rank.setdefault(key, {})[rank] = tree
+    return {**head, "per_rank": per_rank, "files": files, "arrays": arrays}
+
+
+def _describe(error: Exception) -> str:
+    return str(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"

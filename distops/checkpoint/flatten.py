@@ -1,0 +1,118 @@
+"""Takes a state apart into its arrays, by key, and a tree of everything else."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from distops.backends.arrays import Shard
+from distops.backends.transfer import Mover, Shape, mover_of
+from distops.checkpoint import nodes
+from distops.checkpoint.containers import is_stateful, open_container, torch_state
+from distops.checkpoint.nodes import Node, PerRank
+from distops.checkpoint.safetensors import DTYPES
+from distops.core.errors import DistopsError
+
+_MAX_DEPTH = 100
+
+
+class Held(NamedTuple):
+    """What one rank has of one array. Plain data, which the ranks exchange to make a plan."""
+
+    key: str
+    kind: str
+    dtype: str
+    shape: Shape
+    blocks: tuple[tuple[Shape, Shape], ...] | None  # Offsets and shapes; None for all of it.
+    same_as: str | None  # The key that it is tied to.
+
+
+class Flattened:
+    def __init__(self, rank: int) -> None:
+        self.held: list[Held] = []
+        self.arrays: dict[str, tuple[Mover, Any]] = {}
+        self.shards: dict[str, list[Shard]] = {}  # Of the arrays that are spread out.
+        self.buffers: set[str] = set()  # Which may well differ between ranks.
+        self.own_trees: dict[str, Node] = {}  # Of the values marked PerRank.
+        self.modules: dict[str, Any] = {}
+        self._rank, self._is_own = rank, False
+        self._keys_by_identity: dict[Hashable, str] = {}
+        self._optimizers: list[tuple[Any, str, Node]] = []
+        self._torch = torch_state()
+        self._names = self._torch and self._torch.ParameterNames()
+
+    def add(self, value: Any, key: str) -> Node:
+        """The tree of a whole state, whose arrays get keys below `key`."""
+        tree = self._walk(value, key, 0)
+        # Last, since their parameters take the names that the modules give them.
+        while self._optimizers:
+            optimizer, at, node = self._optimizers.pop(0)
+            state = self._torch.optimizer_state(optimizer, self._names.of(optimizer))
+            node.update(self._walk(state, at, 0))
+        return tree
+
+    def _walk(self, value: Any, key: str, depth: int) -> Node:
+        if type(value) in nodes.LITERALS:
+            return value
+        if (mover := mover_of(value)) is not None:
+            try:
+                return self._add_array(mover, value, key)
+            except DistopsError as error:
+                raise _refusal(key, error) from None
+        if depth > _MAX_DEPTH:
+            raise _refusal(key[:60], "it holds itself, or is nested too deeply")
+        if isinstance(value, PerRank):
+            return self._add_own(value.value, key, depth)
+        if is_stateful(value):
+            return self._add_object(value, key, depth)
+        children = None
+        if (container := open_container(value)) is not None:
+            prefix = f"{key}." if key else ""
+            children = {
+                name: self._walk(child, f"{prefix}{name}", depth + 1)
+                for name, child in container.children.items()
+            }
+        try:
+            if children is None:
+                return nodes.encode_scalar(value)
+            return nodes.encode_container(value, children)
+        except DistopsError as error:
+            raise _refusal(key, error) from None
+
+    def _add_array(self, mover: Mover, array: Any, key: str) -> Node:
+        kind, dtype, shape, identity, is_spread = mover.facts(array)
+        if dtype not in DTYPES:
+            raise DistopsError(f"safetensors has no {dtype}; convert it")
+        if key in self.arrays or key == "__metadata__":
+            raise DistopsError("that key is taken, once names are joined with dots; rename it")
+        self.arrays[key] = (mover, array)
+        first = self._keys_by_identity.setdefault(identity, key) if identity else key
+        blocks = None
+        if is_spread:
+            self.shards[key] = mover.shards(array)
+            blocks = tuple((offset, tuple(data.shape)) for offset, data in self.shards[key])
+        self.held.append(Held(key, kind, dtype, shape, blocks, None if first is key else first))
+        return nodes.ARRAY
+
+    def _add_own(self, value: Any, key: str, depth: int) -> Node:
+        if self._is_own:
+            return self._walk(value, key, depth + 1)
+        # Nothing in here is tied to anything outside, which another rank may write.
+        shared, self._keys_by_identity, self._is_own = self._keys_by_identity, {}, True
+        self.own_trees[key] = self._walk(value, nodes.of_rank(key, self._rank), depth + 1)
+        self._keys_by_identity, self._is_own = shared, False
+        return nodes.PER_RANK
+
+    def _add_object(self, value: Any, key: str, depth: int) -> Node:
+        if self._torch and self._torch.is_optimizer(value):
+            self._optimizers.append((value, key, {}))
+            return self._optimizers[-1][2]
+        if not (self._torch and self._torch.is_module(value)):
+            return self._walk(value.state_dict(), key, depth + 1)
+        module = self.modules[key] = self._torch.ModuleState(value)
+        self._names.add(key, module)
+        buffers = (name for name, entry in module.entries.items() if self._torch.is_buffer(entry))
+        self.buffers.update(nodes.join(key, name) for name in buffers)
+        return self._walk(module.entries, key, depth + 1)
+
+
+def _refusal(key: str, problem: object) -> DistopsError:
+    return DistopsError(f"cannot save {key or 'the state'!r}: {problem}.")

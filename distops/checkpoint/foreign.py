@@ -1,0 +1,111 @@
+"""Reads other tools' checkpoints into plain containers of arrays."""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distops.backends.transfer import numpy_dtype
+from distops.checkpoint.safetensors import DTYPES
+from distops.core.errors import DistopsError
+from distops.core.extras import check_installed
+
+_WRAPPERS = ("module.", "_orig_mod.")
+
+
+def read_foreign(path: Path) -> Any:
+    if not path.exists():
+        raise DistopsError(f"there is no {path}: check the path.")
+    if path.is_file():
+        read = _read_safetensors if path.suffix == ".safetensors" else _read_torch_save
+    elif (path / ".metadata").exists():
+        read = _read_dcp
+    elif any(path.glob("_METADATA")) or any(path.glob("*/_METADATA")):
+        read = _read_orbax
+    elif any(path.glob("*.safetensors")):
+        read = _read_safetensors
+    else:
+        raise DistopsError(
+            f"{path} is not a checkpoint of torch.save, safetensors, DCP or Orbax: name the file, "
+            "or the folder of one step."
+        )
+    try:
+        return _without_wrappers(read(path))
+    except DistopsError:
+        raise
+    except Exception as error:  # Each library has errors of its own for a file that it dislikes.
+        problem = " ".join(str(error).split())[:600]
+        raise DistopsError(f"cannot read {path} ({type(error).__name__}: {problem})") from error
+
+
+def _read_safetensors(path: Path) -> dict[str, Any]:
+    from safetensors import safe_open
+
+    names = {code: name for name, (code, _) in DTYPES.items()}
+    arrays: dict[str, Any] = {}
+    for file in [path] if path.is_file() else sorted(path.glob("*.safetensors")):
+        with safe_open(
+            file, "numpy"
+        ) as checked:  # It validates the file, but lacks bf16 and float8.
+            keys = list(checked.keys())
+        data = np.memmap(file, np.uint8, "r")
+        start = 8 + int.from_bytes(data[:8].tobytes(), "little")
+        header = json.loads(data[8:start].tobytes())
+        for key in keys:
+            if key in arrays:
+                raise DistopsError(f"{key!r} is in several files of {path}: name one of them.")
+            entry = header[key]
+            dtype = numpy_dtype(names[entry["dtype"]])
+            arrays[key] = np.ndarray(entry["shape"], dtype, data, start + entry["data_offsets"][0])
+    return arrays
+
+
+def _read_torch_save(path: Path) -> Any:
+    check_installed("torch", "importing from torch.save")
+    import zipfile
+
+    import torch
+
+    return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+
+
+def _read_dcp(path: Path) -> Any:
+    check_installed("torch", "importing from DCP")
+    from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+
+    with tempfile.TemporaryDirectory() as scratch:
+        dcp_to_torch_save(path, Path(scratch, "whole.pt"))
+        return _read_torch_save(Path(scratch, "whole.pt"))
+
+
+def _read_orbax(path: Path) -> Any:
+    check_installed("orbax", "importing from Orbax")
+    if not (path / "_METADATA").exists():  # A CheckpointManager's step, with a folder an item.
+        items = {file.parent.name: _read_orbax(file.parent) for file in path.glob("*/_METADATA")}
+        return items["default"] if list(items) == ["default"] else items
+    import jax
+    import orbax.checkpoint as orbax
+
+    checkpointer = orbax.PyTreeCheckpointer()
+    tree = checkpointer.metadata(path.resolve()).item_metadata.tree
+    # As NumPy arrays, since the devices that they were saved from are not here.
+    as_numpy = jax.tree.map(
+        lambda leaf: orbax.RestoreArgs(
+            restore_type=np.ndarray if hasattr(leaf, "sharding") else None
+        ),
+        tree,
+    )
+    return checkpointer.restore(path.resolve(), restore_args=as_numpy)
+
+
+def _without_wrappers(value: Any) -> Any:
+    """Strips what DDP and torch.compile put before every name in a `state_dict`."""
+    if not isinstance(value, Mapping) or not isinstance(next(iter(value), None), str):
+        return value
+    for prefix in _WRAPPERS:
+        if all(str(name).startswith(prefix) for name in value):
+            return _without_wrappers({name.removeprefix(prefix): v for name, v in value.items()})
+    return {name: _without_wrappers(item) for name, item in value.items()}

@@ -1,0 +1,70 @@
+"""Matches a torch optimizer, which may never have stepped and so have no state to fill."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from distops.checkpoint import nodes
+
+if TYPE_CHECKING:
+    from distops.checkpoint.matcher import Matcher
+
+
+def match_optimizer(
+    matcher: "Matcher", optimizer: Any, names: list[list[str]], key: str
+) -> Callable[[], Any]:
+    from distops.backends.torch_state import load_optimizer
+
+    contents = matcher.contents
+    groups = list(nodes.children_of(contents.nodes.get(nodes.join(key, "param_groups"))) or ())
+    if len(groups) != len(names):
+        contents.drop(contents.nodes[key], key)
+        matcher.mismatched.append(
+            f"{key} has {len(groups)} parameter groups there and {len(names)} here"
+        )
+        return lambda: optimizer
+
+    states: list[Callable[[], Any]] = []
+    for index, (group, own_names) in enumerate(zip(optimizer.param_groups, names, strict=True)):
+        params_key = nodes.join(key, f"param_groups.{index}.params")
+        saved_names = [str(name) for name in nodes.decode(contents.nodes.get(params_key, []))]
+        known = set(saved_names)
+        for parameter, name in zip(group["params"], _pair_up(own_names, saved_names), strict=True):
+            state_key = nodes.join(key, f"state.{name}")
+            if name not in known:
+                matcher.missing.append(state_key)
+            if state_key in contents.nodes:
+                guide = _guide(matcher, optimizer.state.get(parameter, {}), parameter, state_key)
+                states.append(matcher.follow(guide, state_key))
+            else:
+                states.append(lambda: None)
+    rest = {
+        name: matcher.follow(None, nodes.join(key, name))
+        for name, _ in nodes.children_of(contents.nodes[key]) or ()
+        if name != "state"
+    }
+
+    def finish() -> Any:
+        load_optimizer(optimizer, {n: get() for n, get in rest.items()}, [get() for get in states])
+        return optimizer
+
+    return finish
+
+
+def _pair_up(own: list[str], saved: list[str]) -> list[str]:
+    """The saved name of each parameter. Where either side has only numbers, order decides."""
+    has_names = not any(all(map(str.isdecimal, names)) for names in (own, saved))
+    return own if has_names or len(own) != len(saved) else saved
+
+
+def _guide(matcher: "Matcher", current: dict[str, Any], parameter: Any, key: str) -> dict[str, Any]:
+    """Tensors to read into: the optimizer's own, or new ones that are placed as the parameter is."""
+    from distops.backends.torch_transfer import blank_beside
+
+    guide = {}
+    for name, node in nodes.children_of(matcher.contents.nodes[key]) or ():
+        if node == nodes.ARRAY and name != "step":
+            entry = matcher.contents.array(nodes.join(key, name))[1]
+            guide[name] = current.get(name)
+            if guide[name] is None:
+                guide[name] = blank_beside(parameter, entry["dtype"], tuple(entry["shape"]))
+    return guide

@@ -1,0 +1,181 @@
+"""Fills blocks of arrays from a checkpoint's chunks, however those were cut, and verifies them."""
+
+import errno
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from distops.backends.transfer import Shape
+from distops.checkpoint.manifest import BLOCK_BYTES, DIGITS, Damaged, Manifest
+from distops.checkpoint.safetensors import count_bytes
+from distops.checkpoint.storage import Storage
+
+_MAX_BUFFERS = 1024  # In one call of preadv.
+_SCRATCH_BYTES = 256 << 20
+
+Index = tuple[slice, ...]
+Progress = Callable[[int, int], object]  # Bytes done, of how many.
+
+
+class Request(NamedTuple):
+    key: str
+    offset: Shape
+    into: np.ndarray
+
+
+class _Block(NamedTuple):
+    start: int
+    into: memoryview
+    checksum: str
+    what: str
+
+
+def overlap(offset: Shape, shape: Shape, at: Shape, extent: Shape) -> tuple[Index, Index] | None:
+    """What two blocks of an array share, as an index into each."""
+    ours, theirs = [], []
+    for start, length, other_start, other_length in zip(offset, shape, at, extent, strict=True):
+        low, high = max(start, other_start), min(start + length, other_start + other_length)
+        if low >= high:
+            return None
+        ours.append(slice(low - start, high - start))
+        theirs.append(slice(low - other_start, high - other_start))
+    return tuple(ours), tuple(theirs)
+
+
+class Reader:
+    def __init__(self, storage: Storage, folder: str, manifest: Manifest) -> None:
+        self._storage, self._folder, self._manifest = storage, folder, manifest
+        self._blocks: dict[int, list[_Block]] = defaultdict(list)
+        self._copies: list[tuple[np.ndarray, np.ndarray]] = []
+        self._scratch_bytes = 0
+        self._opened: set[int] = set()
+
+    def read(self, requests: Iterable[Request]) -> None:
+        for key, offset, into in requests:
+            covered = sum(self._queue(key, offset, into, c) for c in self._chunks(key))
+            if covered != into.size:
+                raise Damaged(f"the chunks of {key!r} do not make it up")
+        self._flush()
+
+    def verify(self, progress: Progress) -> None:
+        """Every byte of every file."""
+        files = self._manifest["files"]
+        for file in range(len(files)):
+            self._open(file)
+        done, total = 0, sum(file["bytes"] for file in files)
+        for key, entry in self._manifest["arrays"].items():
+            for chunk in entry.get("chunks", ()):
+                size = count_bytes(entry["dtype"], chunk["shape"])
+                for start in range(0, size, _SCRATCH_BYTES):
+                    end = min(start + _SCRATCH_BYTES, size)
+                    self._queue_scratch(key, chunk, start, end, size)
+                    progress(done := done + end - start, total)
+        self._flush()
+
+    def _chunks(self, key: str) -> list[dict[str, Any]]:
+        arrays = self._manifest["arrays"]
+        chunks: list[dict[str, Any]] = arrays[arrays[key].get("same_as", key)]["chunks"]
+        return chunks
+
+    def _queue(self, key: str, offset: Shape, into: np.ndarray, chunk: dict[str, Any]) -> int:
+        """Arrange for the part of `into` that lies in `chunk` to be read. Gives its size."""
+        shape = tuple(chunk["shape"])
+        if into.shape == shape and tuple(chunk["offset"]) == offset:
+            part, index = into, (slice(0, shape[0]),) if shape else ()
+        elif (shared := overlap(offset, into.shape, chunk["offset"], shape)) is not None:
+            part, index = into[shared[0]], shared[1]
+        else:
+            return 0
+        if not part.size:
+            return 0
+        if part.shape == shape and part.flags.c_contiguous:
+            self._queue_blocks(key, chunk, 0, part.reshape(-1).view(np.uint8).data)
+            return part.size
+        # Only the rows that are needed, out to the nearest blocks that have a checksum.
+        row_bytes = math.prod(shape[1:]) * into.itemsize
+        rows = index[0]
+        start, end = rows.start * row_bytes, rows.stop * row_bytes
+        data = self._queue_scratch(key, chunk, start, end, shape[0] * row_bytes)
+        source = np.ndarray((rows.stop - rows.start, *shape[1:]), into.dtype, data)
+        self._copies.append((part, source[(slice(None), *index[1:])]))
+        return part.size
+
+    def _queue_scratch(
+        self, key: str, chunk: dict[str, Any], start: int, end: int, size: int
+    ) -> np.ndarray:
+        if self._scratch_bytes >= _SCRATCH_BYTES:
+            self._flush()
+        first, last = start - start % BLOCK_BYTES, min(end + -end % BLOCK_BYTES, size)
+        scratch = np.empty(last - first, np.uint8)
+        self._scratch_bytes += len(scratch)
+        self._queue_blocks(key, chunk, first, scratch.data)
+        return scratch[start - first : end - first]
+
+    def _queue_blocks(self, key: str, chunk: dict[str, Any], first: int, into: memoryview) -> None:
+        self._open(chunk["file"])
+        self._blocks[chunk["file"]] += _cut(chunk["start"], chunk["xxh3"], first, into, repr(key))
+
+    def _open(self, file: int) -> None:
+        if file not in self._opened:
+            self._opened.add(file)
+            header = self._manifest["files"][file]["header"]
+            into = memoryview(bytearray(header["bytes"]))
+            self._blocks[file] += _cut(0, header["xxh3"], 0, into, "the header")
+
+    def _flush(self) -> None:
+        runs = [
+            (self._manifest["files"][file]["name"], run)
+            for file, blocks in self._blocks.items()
+            for run in _runs(blocks, self._storage.run_bytes)
+        ]
+        with ThreadPoolExecutor(self._storage.readers, "distops-load") as pool:
+            list(pool.map(lambda pair: self._read_run(*pair), runs))
+        for part, source in self._copies:
+            np.copyto(part, source)
+        self._blocks.clear()
+        self._copies, self._scratch_bytes = [], 0
+
+    def _read_run(self, name: str, run: Sequence[_Block]) -> None:
+        buffers = [block.into for block in run]
+        try:
+            count = self._storage.read_into(
+                f"{self._folder}/{name}".lstrip("/"), run[0].start, buffers
+            )
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) or error.errno == errno.EIO:
+                raise Damaged(f"{name} cannot be read ({error})") from error
+            raise
+        is_short = count < sum(map(len, buffers))
+        for block in run:
+            if is_short or xxhash.xxh3_64_hexdigest(block.into) != block.checksum:
+                for buffer in buffers:  # No byte that is in doubt stays in the caller's arrays.
+                    buffer[:] = bytes(len(buffer))
+                raise Damaged(f"{block.what} in {name} does not match its checksum")
+
+
+def _cut(base: int, sums: str, first: int, into: memoryview, what: str) -> Iterator[_Block]:
+    for at in range(0, len(into), BLOCK_BYTES):
+        digit = (first + at) // BLOCK_BYTES * DIGITS
+        yield _Block(
+            base + first + at, into[at : at + BLOCK_BYTES], sums[digit : digit + DIGITS], what
+        )
+
+
+def _runs(blocks: list[_Block], max_bytes: int) -> Iterator[list[_Block]]:
+    """Blocks that follow each other in their file are read in one go."""
+    run: list[_Block] = []
+    end = 0
+    for block in sorted(blocks, key=lambda block: block.start):
+        is_full = run and (len(run) == _MAX_BUFFERS or end - run[0].start >= max_bytes)
+        if run and (is_full or block.start != end):
+            yield run
+            run = []
+        run.append(block)
+        end = block.start + len(block.into)
+    if run:
+        yield run

@@ -1,0 +1,199 @@
+"""`distops ckpt`"""
+
+import argparse
+import contextlib
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import DownloadColumn, Progress
+
+from distops.backends.single import SingleBackend
+from distops.checkpoint import export, nodes, reader
+from distops.checkpoint.catalog import Catalog, Entry, best_rule, by_merit
+from distops.checkpoint.checkpointer import find_catalog, nothing_at
+from distops.checkpoint.contents import Contents
+from distops.checkpoint.foreign import read_foreign
+from distops.checkpoint.manifest import Damaged, Manifest
+from distops.checkpoint.reader import Reader
+from distops.checkpoint.restorer import candidates
+from distops.checkpoint.safetensors import count_bytes
+from distops.checkpoint.saver import Saver
+from distops.checkpoint.storage import open_storage
+from distops.cli import parsing
+from distops.cli.tables import print_table
+from distops.core.errors import DistopsError
+
+_DAMAGED_CODE = 1
+
+
+def main(words: list[str]) -> int:
+    arguments = make_parser().parse_args(words)
+    try:
+        return arguments.run(arguments) or 0
+    except Damaged as error:
+        print(f"damaged: {error}")
+        return _DAMAGED_CODE
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise DistopsError(
+            f"{error}: check the paths, their permissions and the free space."
+        ) from error
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = parsing.Parser("distops ckpt", "Work with checkpoints.", "distops ckpt ls runs/latest")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    made = {}
+    for name, run, summary, example in (
+        ("ls", _list, "list the checkpoints", "runs/latest"),
+        ("inspect", _inspect, "show what one holds", "runs/latest --step best"),
+        ("verify", _verify, "check every byte, of all unless --step names one", "runs/latest"),
+        (
+            "export",
+            _export,
+            "write a safetensors file, or a from_pretrained folder",
+            "runs/latest my-model",
+        ),
+        (
+            "import",
+            _import,
+            "convert from torch.save, safetensors, DCP or Orbax",
+            "old.pt checkpoints",
+        ),
+    ):
+        command = made[name] = commands.add_parser(
+            name, help=summary, description=summary, example=f"distops ckpt {name} {example}"
+        )
+        command.set_defaults(run=run)
+    for name in ("ls", "inspect", "verify", "export"):
+        optional = {} if name == "export" else {"nargs": "?", "default": "runs/latest"}
+        made[name].add_argument("path", help="a run, its checkpoints, or one of them", **optional)  # type: ignore[arg-type]
+    for name in ("inspect", "verify", "export"):
+        made[name].add_argument("--step", type=_step, help="a number, latest or best")
+    made["export"].add_argument("out", type=Path, help="a .safetensors file, or a folder")
+    made["export"].add_argument("--key", help="the part of the state to export, such as model")
+    made["export"].add_argument("--config", type=Path, help="the config.json for the folder")
+    made["import"].add_argument("source", type=Path)
+    made["import"].add_argument("path", help="the directory of checkpoints to add it to")
+    made["import"].add_argument("--step", type=int, default=0)
+    made["import"].add_argument("--key", help="put it under this key, such as model")
+    return parser
+
+
+def _list(arguments: argparse.Namespace) -> None:
+    entries = _choose(find_catalog(arguments.path), "latest")[::-1]
+    whole = [entry for entry in entries if entry.state == "whole"]
+    rule = best_rule(whole)
+    marked = {"latest": whole[-1:], "best": by_merit(whole, rule)[:1] if rule else []}
+    rows = [("step", "folder", "saved", "ranks", "size", "")]
+    for entry in entries:
+        saved = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry.summary.get("time", 0)))
+        notes = [mark for mark, holders in marked.items() if entry in holders]
+        notes += [f"{name}={value:.4g}" for name, value in entry.metrics.items()]
+        facts = (saved, str(entry.summary["world_size"])) if entry.summary else ("-", "-")
+        note = f"{entry.state}: {entry.problem}" if entry.problem else " ".join(notes)
+        rows.append((str(entry.step), entry.folder or ".", *facts, decimal(entry.bytes), note))
+    print_table(rows)
+
+
+def _inspect(arguments: argparse.Namespace) -> None:
+    catalog, entry, manifest = _open(arguments)
+    files, ranks = len(manifest["files"]), manifest["world_size"]
+    print(f"{catalog.storage.root}/{entry.folder}: step {entry.step}, format {manifest['format']}")
+    print(f"{decimal(entry.bytes)} in {files} files, from {ranks} ranks\n")
+    contents = Contents(manifest, 0, ranks)
+    contents.add(manifest["state"], "")
+    rows = []
+    for key in list(contents.unused):
+        node = contents.nodes[key]
+        if node == nodes.ARRAY:
+            source, array = contents.array(key)
+            size = decimal(count_bytes(array["dtype"], array["shape"]))
+            note = (
+                f"{size}, {len(array['chunks'])} chunks" if source == key else f"tied to {source}"
+            )
+            rows.append((key, f"{array['dtype']} {array['shape']}", note.replace(", 1 chunks", "")))
+        else:
+            rows.append(
+                (key, "per rank" if node == nodes.PER_RANK else f"{nodes.decode(node)!r:.60}", "")
+            )
+    print_table(rows)
+
+
+def _verify(arguments: argparse.Namespace) -> int:
+    catalog = find_catalog(arguments.path)
+    entries = (
+        _choose(catalog, "latest")[::-1]
+        if arguments.step is None
+        else [_pick(catalog, arguments.step)]
+    )
+    outcomes = []
+    for entry in entries:
+        outcomes.append("unfinished" if entry.state == "unfinished" else _check(catalog, entry))
+        print(f"{entry.folder or catalog.storage.root}: {outcomes[-1]}")
+    return 0 if set(outcomes) - {"unfinished"} == {"ok"} else _DAMAGED_CODE
+
+
+def _check(catalog: Catalog, entry: Entry) -> str:
+    try:
+        manifest = catalog.open(entry.folder)
+        with _progress(f"verifying {entry.folder}") as progress:
+            Reader(catalog.storage, entry.folder, manifest).verify(progress)
+    except Damaged as error:
+        return f"damaged: {error}"
+    return "ok"
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    catalog, entry, manifest = _open(arguments)
+    source = Reader(catalog.storage, entry.folder, manifest)
+    with _progress("exporting") as progress:
+        export.export(source, manifest, arguments.out, arguments.key, arguments.config, progress)
+    print(f"exported step {entry.step} to {arguments.out}")
+
+
+def _import(arguments: argparse.Namespace) -> None:
+    saver = Saver(SingleBackend(), Catalog(open_storage(arguments.path)), None, None)
+    with _progress("importing"):
+        state = read_foreign(arguments.source)
+        saver.save(arguments.step, {arguments.key: state} if arguments.key else state, None, None)
+        saver.wait()
+    print(f"imported {arguments.source} as step {arguments.step} of {arguments.path}")
+
+
+def _open(arguments: argparse.Namespace) -> tuple[Catalog, Entry, Manifest]:
+    catalog = find_catalog(arguments.path)
+    entry = _pick(catalog, "latest" if arguments.step is None else arguments.step)
+    return catalog, entry, catalog.open(entry.folder)
+
+
+def _choose(catalog: Catalog, step: int | str) -> list[Entry]:
+    if not (entries := candidates(catalog, step)):
+        raise nothing_at(catalog)
+    return entries
+
+
+def _pick(catalog: Catalog, step: int | str) -> Entry:
+    for entry in _choose(catalog, step):
+        if entry.state != "unfinished":
+            return entry
+    raise nothing_at(catalog)
+
+
+def _step(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
+
+
+@contextlib.contextmanager
+def _progress(what: str) -> Iterator[reader.Progress]:
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), DownloadColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(what, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
