@@ -5,6 +5,7 @@ import pty
 import sys
 import threading
 
+import numpy as np
 import pytest
 from jobs import wait_for
 from readers import read_tensorboard, read_wandb, wandb_exit_codes
@@ -153,3 +154,21 @@ def test_numbers_and_bars_read_well():
     assert (
         console.format_bar(50, 200, 0.5) == "[#####...............] 50/200  2 s/step  0:05:00 left"
     )
+
+
+def test_merged_values_are_written_as_they_are_beside_a_text(tmp_path, caplog):
+    numbers = {"loss_nonfinite_rank": 2, "h_nonfinite_rank": 1, "tokens": 2**60 + 1}
+    histogram = distops.Histogram([1, math.nan])
+    with Writer(tmp_path) as writer:
+        writer.log({"loss": math.nan, "h": histogram, "sample": "hi", **numbers}, 1)
+    curves = read_metrics(tmp_path)
+    assert {name: curves[name][0][1] for name in numbers} == numbers
+    assert (curves["sample"], curves["h"][0][1]["nonfinite"]) == ([(1, "hi")], 1)
+    assert "on rank 0" not in caplog.text
+
+
+def test_a_rewind_takes_a_numpy_step(tmp_path):
+    with Writer(tmp_path) as writer:
+        writer.log({"a": 1}, 5)
+        writer.rewind(np.int64(1))
+    assert read_metrics(tmp_path) == {}

@@ -17,6 +17,7 @@ from distops.core.ranks import world
 from distops.core.rundir import RunDir, StrPath
 from distops.core.secrets import redact
 from distops.core.settings import to_settings
+from distops.metrics.histogram import Histogram
 from distops.metrics.reducer import Reducer
 from distops.metrics.window import Window
 from distops.trackers.jsonl import JsonLines
@@ -80,18 +81,18 @@ class Writer:
             raise DistopsError("this Writer is closed: log before close(), or make a new one.")
         if not self._lanes:
             return
-        if not hasattr(step, "__index__"):
-            raise DistopsError(f"step={step!r} is not a whole number: give an int.")
-        window = Window()
-        window.add(metrics)
-        record = (_Deferred(window, self._reducer, self._merging), int(step), window.size + 4)
+        step = _whole(step)
+        window, final = Window(), _already_merged(metrics)
+        window.add({k: v for k, v in metrics.items() if k not in final} if final else metrics)
+        deferred = _Deferred(final, window, self._reducer, self._merging)
+        record = (deferred, step, len(final) + window.size + 4)
         for lane in self._lanes:
             lane.log(record)
 
     def rewind(self, step: int) -> None:
         """Local. For a resumed run: what was logged after `step` is void."""
         for lane in self._lanes:
-            lane.rewind(step)
+            lane.rewind(_whole(step))
 
     def flush(self) -> None:
         """Local. Wait until `metrics.jsonl` holds all that was logged."""
@@ -136,22 +137,39 @@ class Writer:
 class _Deferred:
     """Values that may still be on the device. The first lane that needs them waits for them."""
 
-    def __init__(self, window: Window, reducer: Reducer, lock: threading.Lock) -> None:
-        self._window, self._reducer, self._lock = window, reducer, lock
+    def __init__(
+        self, final: dict[str, Any], window: Window, reducer: Reducer, lock: threading.Lock
+    ) -> None:
+        self._final, self._window, self._reducer, self._lock = final, window, reducer, lock
         self._logged_at = time.time()
         self._values: dict[str, Any] | None = None
 
     def __call__(self) -> dict[str, Any]:
         with self._lock:
             if self._values is None:
-                self._values = {}
+                self._values = self._final
                 try:
-                    self._values = self._reducer.merge(
-                        self._window.take(), at=self._logged_at
-                    ).values
+                    merged = self._reducer.merge(self._window.take(), at=self._logged_at)
+                    self._values = self._final | merged.values
                 except Exception as error:  # The device has failed, and the script will hear of it.
                     get_logger("distops").warning("one step's metrics are lost: %s", error)
             return self._values
+
+
+def _already_merged(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """A second merge would turn whole numbers into floats, and blame this rank for any NaN."""
+    return {
+        name: value
+        for name, value in (metrics.items() if isinstance(metrics, Mapping) else ())
+        if type(value) in _PLAIN_NUMBERS
+        or (type(value) is Histogram and f"{name}_nonfinite_rank" in metrics)
+    }
+
+
+def _whole(step: Any) -> int:
+    if not hasattr(step, "__index__"):
+        raise DistopsError(f"step={step!r} is not a whole number: give an int.")
+    return int(step)
 
 
 def make_trackers(trackers: Trackers) -> list[Tracker]:
