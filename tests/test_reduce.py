@@ -209,3 +209,8 @@ def test_a_large_histogram_stays_small_and_keeps_its_shape():
     assert (merged.mean, merged.std) == pytest.approx((values.mean(), values.std()))
     odd = reduce({"odd": Histogram([5, 5, math.inf]), "none": Histogram([])})
     assert (odd["odd"].counts.sum(), odd["odd"].nonfinite, odd["odd_nonfinite_rank"]) == (2, 1, 0)
+
+
+def test_a_breakdown_leaves_out_other_metrics_under_its_prefix():
+    merged = reduce({"eval": Breakdown({"a": 1, "b": {"c": 0}}), "eval/loss": 7.0})
+    assert (merged["eval_mean"], merged["eval_best"]) == (0.5, Text("a 1, b/c 0"))

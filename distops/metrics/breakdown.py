@@ -8,6 +8,9 @@ from typing import Any
 from distops.metrics.media import Text
 from distops.metrics.values import Breakdown
 
+# The options of a score, which tell it from other metrics under the same prefix.
+SCORE = " in a Breakdown"
+
 
 def describe(breakdown: Breakdown) -> str:
     """Its options, for ranks that did not log it."""

@@ -19,7 +19,7 @@ from distops.backends.sync import gather_json
 from distops.core.errors import DistopsError
 from distops.core.logs import get_logger
 from distops.core.spans import describe_ranks
-from distops.metrics.breakdown import Summaries
+from distops.metrics.breakdown import SCORE, Summaries
 from distops.metrics.media import Image, Text
 from distops.metrics.tallies import TALLIES, MaxByRankTally, MediaTally, RateTally, Tally
 from distops.metrics.window import Window
@@ -186,7 +186,9 @@ class Reducer:
     def _summarise(self, slices: list[_Slice], merged: Merged) -> None:
         for (name, kind, options), step, _, _ in slices:
             if kind == "Breakdown":
-                summary, warning = self._summaries.summarise(name, options, merged.values)
+                names = (part.key.name for part in slices if part.key.options == SCORE)
+                scores = {score: merged.values.get(score) for score in names}
+                summary, warning = self._summaries.summarise(name, options, scores)
                 _put(merged, summary, step)
                 if warning and self.backend.rank == 0:
                     _log.warning("%s", warning)

@@ -44,6 +44,7 @@ class Window:
                 raise _named(name, error) from None
             if isinstance(value, Breakdown):
                 self.add(value.scores, step, f"{name}/")
+                self._mark_scores(value.scores, f"{name}/")
         if len(self._pending) > _MAX_PENDING:
             self.settle()
 
@@ -66,6 +67,13 @@ class Window:
             self._pending.append((name, arguments))
         else:
             tally.add(*arguments)
+
+    def _mark_scores(self, scores: Mapping[Any, Any], prefix: str) -> None:
+        for key, score in scores.items():
+            if isinstance(score, Mapping):
+                self._mark_scores(score, f"{prefix}{key}/")
+            elif not isinstance(score, Breakdown):
+                self._tallies[f"{prefix}{key}"].options = breakdown.SCORE
 
     def settle(self) -> None:
         pending, self._pending = self._pending, []
