@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import pytest
 
 from distops import DistopsError, parse_config
@@ -128,3 +129,7 @@ def test_any_config_becomes_plain_data():
     assert settings["optimizer"] == {"lr": 1.0, "betas": [0.9, 0.99], "kind": "sgd", "half_lr": 0.5}
     assert (settings["precision"], settings["limit"]) == ("FULL", "inf")
     assert settings["call"] == "<function parse>"
+
+
+def test_a_config_may_hold_a_numpy_type():
+    assert to_settings({"dtype": np.float32}) == {"dtype": "<class 'numpy.float32'>"}

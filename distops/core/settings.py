@@ -48,7 +48,8 @@ def _plain(value: Any, depth: int = 0) -> Any:
         return [_plain(item, depth + 1) for item in value]
     if isinstance(value, set | frozenset):
         return sorted((_plain(item, depth + 1) for item in value), key=repr)
-    if hasattr(value, "tolist") and math.prod(getattr(value, "shape", ())) <= 1000:
+    is_array = hasattr(value, "tolist") and not isinstance(value, type)
+    if is_array and math.prod(getattr(value, "shape", ())) <= 1000:
         return _plain(value.tolist(), depth + 1)
     return re.sub(r" at 0x[0-9a-f]+", "", str(value))  # An address differs between ranks.
 
