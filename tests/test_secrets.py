@@ -1,3 +1,5 @@
+import pytest
+
 from distops.core.secrets import REDACTED, redact, redact_command
 
 
@@ -14,3 +16,23 @@ def test_a_command_loses_its_secrets_in_every_form():
     assert " ".join(redact_command(words)).replace(REDACTED, "_") == (
         "--api-key _ --token=_ log.password=_ --use-auth --lr 3e-4"
     )
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"wandb": {"key": "hunter2"}},
+        {"env": ["HF_TOKEN=hunter2"]},
+        {"args": ["--password", "hunter2"]},
+        {"url": "https://host/a?access_token=hunter2&client_secret=hunter2"},
+        {"url": "postgres://me:p@hunter2@host/db"},
+        {"dsn": "host=db password='a hunter2' port=1"},
+    ],
+)
+def test_secrets_inside_other_settings_go(config):
+    assert "hunter2" not in str(redact(config))
+
+
+def test_settings_that_look_alike_stay():
+    config = {"sort": {"key": "a"}, "args": ["--lr", "1"], "text": "max_tokens=5 pad_token=x"}
+    assert redact(config) == config

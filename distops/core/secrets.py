@@ -15,12 +15,13 @@ _TOKENIZER_NAME = re.compile(
     r"(?:^|_)(?:pad|eos|bos|unk|sep|cls|mask|eot|eod|start|end|stop|special|image|per|next)_token$"
 )
 _SECRET_TEXT = re.compile(
-    r"(?<=://)[^/\s@]{1,512}(?=@)"  # user:password@host
-    r"|(?<=[?&;])(?:token|key|api_?key|password|sig|x-(?:amz|goog)-signature)=[^&\s]+"
+    r"(?<=://)[^/\s]{1,512}(?=@)"  # user:password@host
+    r"|(?<=[?&;])(?:key|sig|x-(?:amz|goog)-signature)=[^&\s]+"
     r"|(?<=Bearer )\S+"
     r"|\b(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|sk-[\w-]{30,}|A[KS]IA[A-Z0-9]{16})\b",
     re.IGNORECASE,
 )
+_ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)=(?=("[^"]*"|'[^']*'|[^&;\s]+))""")
 
 
 def is_secret_name(name: str) -> bool:
@@ -28,16 +29,18 @@ def is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.search(words)) and not _TOKENIZER_NAME.search(words)
 
 
-def redact(value: Any) -> Any:
-    """A copy of JSON-like data without its secrets."""
+def redact(value: Any, section: str = "") -> Any:
+    """A copy of JSON-like data without its secrets. `key` is one in the section `wandb`."""
     if isinstance(value, Mapping):
         return {
-            name: REDACTED if _hides(str(name), item) else redact(item)
+            name: REDACTED if _hides(section, str(name), item) else redact(item, str(name))
             for name, item in value.items()
         }
     if isinstance(value, list | tuple):
+        if all(isinstance(item, str) for item in value):
+            return redact_command(value)
         return [redact(item) for item in value]
-    return _SECRET_TEXT.sub(REDACTED, value) if isinstance(value, str) else value
+    return _redact_text(value) if isinstance(value, str) else value
 
 
 def redact_command(words: Sequence[str]) -> list[str]:
@@ -55,5 +58,16 @@ def redact_command(words: Sequence[str]) -> list[str]:
     return redacted
 
 
-def _hides(name: str, value: Any) -> bool:
-    return is_secret_name(name) and not (value is None or isinstance(value, bool | float))
+def _redact_text(text: str) -> str:
+    """Also `NAME=VALUE`, as in a URL's query, a connection string or a shell command."""
+    kept, at = [], 0
+    for match in _ASSIGNMENT.finditer(text):
+        if match.start() >= at and is_secret_name(match[1]):
+            kept += [text[at : match.start()], REDACTED]
+            at = match.end(2)
+    return _SECRET_TEXT.sub(REDACTED, "".join([*kept, text[at:]]))
+
+
+def _hides(section: str, name: str, value: Any) -> bool:
+    is_secret = is_secret_name(f"{section}.{name}" if name.lower() == "key" else name)
+    return is_secret and not (value is None or isinstance(value, bool | float))
