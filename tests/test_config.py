@@ -1,8 +1,8 @@
 import argparse
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, make_dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Final, Literal, NewType
 
 import numpy as np
 import pytest
@@ -133,3 +133,35 @@ def test_any_config_becomes_plain_data():
 
 def test_a_config_may_hold_a_numpy_type():
     assert to_settings({"dtype": np.float32}) == {"dtype": "<class 'numpy.float32'>"}
+
+
+@dataclass
+class Schedule:
+    lr: float = 1.0
+    min_lr: float | None = None
+
+    def __post_init__(self):
+        self.min_lr = self.lr / 10 if self.min_lr is None else self.min_lr
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"), [("s: {lr: 5}", ""), ("", "--s.lr 5"), ("s:", "--s.lr 5")]
+)
+def test_a_nested_class_derives_from_the_values_given(tmp_path, text, flags):
+    outer = make_dataclass("Outer", [("s", Schedule, field(default_factory=Schedule))])
+    assert parse(tmp_path, "c.yaml", text, *flags.split(), classes=(outer,)).s == Schedule(5, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("hint", "text", "wanted"),
+    [
+        (NewType("Steps", int), "1_000", 1000),
+        (Final[float], "1e-4", 1e-4),
+        (Literal["32", "bf16"], "32", "32"),
+        (str, "2024_01_05", "2024_01_05"),
+        (int, "10_00", 1000),
+    ],
+)
+def test_a_file_takes_what_a_flag_takes(tmp_path, hint, text, wanted):
+    cls = make_dataclass("One", [("v", hint)])
+    assert parse(tmp_path, "c.yaml", f"v: {text}", classes=(cls,)).v == wanted

@@ -63,7 +63,8 @@ class _Loader(yaml.SafeLoader):
 for _tag, _pattern in {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?(0|[1-9][0-9_]*)|0x[0-9a-fA-F]+",
+    # Underscores only between thousands: `2024_01_05` is a name.
+    "int": r"[-+]?(0|[1-9][0-9]*(_[0-9]{3})*)|0x[0-9a-fA-F]+",
     "float": r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+|\.(inf|Inf|INF))|\.(nan|NaN)",
     "merge": r"<<",
 }.items():

@@ -49,6 +49,8 @@ def make_defaults(cls: Any, table: dict[Any, Any], where: str = "", base: Any = 
         if field.name in table:
             given, hint = table[field.name], hints[field.name]
             nested = value.__class__ if dataclasses.is_dataclass(value) else _dataclass_in(hint)
+            if given is None and dataclasses.is_dataclass(hint):  # A section with nothing in it.
+                given = {}
             if nested and isinstance(given, dict):
                 inherited = value if dataclasses.is_dataclass(value) else None
                 value = make_defaults(nested, given, f"{where}{field.name}.", inherited)
@@ -63,14 +65,21 @@ def make_defaults(cls: Any, table: dict[Any, Any], where: str = "", base: Any = 
 
 
 def _default(field: dataclasses.Field[Any]) -> Any:
+    if isinstance(field.default_factory, type) and dataclasses.is_dataclass(field.default_factory):
+        # An instance would fix what `__post_init__` derives from settings that are yet to be read.
+        return make_defaults(field.default_factory, {})
     if field.default_factory is not dataclasses.MISSING:
         return field.default_factory()
     return tyro.MISSING if field.default is dataclasses.MISSING else field.default
 
 
 def _options(hint: Any) -> tuple[Any, ...]:
+    if typing.get_origin(hint) is typing.Final:
+        return _options(typing.get_args(hint)[0])
+    if isinstance(hint, typing.NewType):
+        return _options(hint.__supertype__)
     is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
-    return typing.get_args(hint) if is_union else (hint,)
+    return sum(map(_options, typing.get_args(hint)), ()) if is_union else (hint,)
 
 
 def _dataclass_in(hint: Any) -> Any:
@@ -99,7 +108,10 @@ def _convert(value: Any, hint: Any, name: str) -> Any:
 def _convert_to(value: Any, hint: Any, name: str) -> Any:
     origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
     if origin is Literal:
-        return {(type(option), option): option for option in arguments}[type(value), value]
+        exact = {(type(option), option): option for option in arguments}
+        if (type(value), value) in exact:
+            return exact[type(value), value]
+        return {str(option): option for option in arguments}[str(value)]  # As a flag spells it.
     if origin in _SEQUENCES and isinstance(value, list):
         is_fixed = origin is tuple and arguments and arguments[-1] is not ...
         hints = arguments if is_fixed else (arguments[0] if arguments else Any,) * len(value)
