@@ -83,3 +83,10 @@ def test_parameters_are_counted_without_allocating():
 def test_a_layer_that_does_not_exist_is_named():
     with pytest.raises(distops.DistopsError, match=r"'wieght'.*'weight'"):
         distops.weight_stats(torch.nn.Linear(1, 1), ["bias", "wieght"])
+
+
+def test_several_optimizers_and_leaves_that_are_no_arrays():
+    model = torch.nn.Linear(3, 1)
+    model(torch.ones(3)).backward()
+    assert distops.grad_norm([torch.optim.SGD([p]) for p in model.parameters()]) == 2
+    assert distops.grad_norm([jnp.ones(3), 1.0, jax.nn.relu, "name"]) == 2

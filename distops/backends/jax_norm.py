@@ -35,4 +35,6 @@ def _is_sparse(leaf: Any) -> bool:
 
 
 def _holds_gradients(leaf: Any) -> bool:
+    if not hasattr(leaf, "dtype"):  # A module's pytree may hold functions and names too.
+        return isinstance(leaf, float | complex)
     return bool(jnp.size(leaf)) and jnp.issubdtype(jax.typeof(leaf).dtype, jnp.inexact)

@@ -59,7 +59,8 @@ def _owners(source: Any) -> list[Any]:
 
 
 def _owners_in(item: Any) -> list[Any]:
-    if not isinstance(item, torch.Tensor | torch.nn.Module | Mapping | list | tuple):
+    kinds = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, Mapping, list, tuple)
+    if not isinstance(item, kinds):
         raise DistopsError(
             f"grad_norm got a {type(item).__name__}: give a model, parameters or gradients."
         )
