@@ -27,6 +27,7 @@ def test_a_command_loses_its_secrets_in_every_form():
         {"url": "https://host/a?access_token=hunter2&client_secret=hunter2"},
         {"url": "postgres://me:p@hunter2@host/db"},
         {"dsn": "host=db password='a hunter2' port=1"},
+        {"urls": ["https://me:hunter2@host/a?token=hunter2"]},
     ],
 )
 def test_secrets_inside_other_settings_go(config):

@@ -52,7 +52,7 @@ def redact_command(words: Sequence[str]) -> list[str]:
         if follows_flag and is_secret_name(previous) and not word.startswith("--"):
             redacted.append(REDACTED)
         elif equals and is_secret_name(name):
-            redacted.append(f"{name}={REDACTED}")
+            redacted.append(f"{redact(name)}={REDACTED}")
         else:
             redacted.append(redact(word))
     return redacted
