@@ -2,7 +2,7 @@ import argparse
 import enum
 from dataclasses import dataclass, field, make_dataclass
 from pathlib import Path
-from typing import Final, Literal, NewType
+from typing import Any, Final, Literal, NewType
 
 import numpy as np
 import pytest
@@ -165,3 +165,16 @@ def test_a_nested_class_derives_from_the_values_given(tmp_path, text, flags):
 def test_a_file_takes_what_a_flag_takes(tmp_path, hint, text, wanted):
     cls = make_dataclass("One", [("v", hint)])
     assert parse(tmp_path, "c.yaml", f"v: {text}", classes=(cls,)).v == wanted
+
+
+@dataclass
+class Cosine(Schedule):
+    cycles: int = 1
+
+
+@pytest.mark.parametrize("hint", [Schedule, Any])
+def test_a_default_keeps_its_subclass(tmp_path, hint):
+    outer = make_dataclass("Outer", [("s", hint, field(default_factory=Cosine))])
+    assert type(parse_config(outer, args=[]).s) is Cosine
+    schedule = parse(tmp_path, "c.yaml", "s: {cycles: 3}", "--s.lr", "5", classes=(outer,)).s
+    assert (type(schedule), schedule.cycles, schedule.lr) == (Cosine, 3, 5)

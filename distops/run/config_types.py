@@ -45,29 +45,47 @@ def make_defaults(cls: Any, table: dict[Any, Any], where: str = "", base: Any = 
     # what `__post_init__` works out.
     carrier = type(cls.__name__, (), {"__class__": cls})()
     for field in (field for field in dataclasses.fields(cls) if field.init):
+        hint, name, factory = hints[field.name], where + field.name, field.default_factory
+        given = table.get(field.name, {})
+        if given is None and dataclasses.is_dataclass(hint):  # A section with nothing in it.
+            given = {}
+        is_section = isinstance(given, dict)
+        if base is None and is_section and _is_declared(factory, hint):
+            # An instance would fix what `__post_init__` derives from settings not yet read.
+            setattr(carrier, field.name, make_defaults(factory, given, f"{name}."))
+            continue
         value = getattr(base, field.name) if base is not None else _default(field)
-        if field.name in table:
-            given, hint = table[field.name], hints[field.name]
-            nested = value.__class__ if dataclasses.is_dataclass(value) else _dataclass_in(hint)
-            if given is None and dataclasses.is_dataclass(hint):  # A section with nothing in it.
-                given = {}
-            if nested and isinstance(given, dict):
-                inherited = value if dataclasses.is_dataclass(value) else None
-                value = make_defaults(nested, given, f"{where}{field.name}.", inherited)
-            else:
-                value = _convert(given, hint, where + field.name)
-        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-            value = make_defaults(value.__class__, {}, base=value)
-        elif value is tyro.MISSING and dataclasses.is_dataclass(hints.get(field.name)):
-            value = make_defaults(hints[field.name], {})
+        is_wanted = field.name in table or (
+            value is tyro.MISSING and dataclasses.is_dataclass(hint)
+        )
+        if is_section and _is_declared(type(value), hint):
+            value = make_defaults(type(value), given, f"{name}.", value)
+        elif is_section and dataclasses.is_dataclass(type(value)):
+            value = _replace(value, given, name)  # Only a real one shows tyro the subclass.
+        elif is_section and is_wanted and (nested := _dataclass_in(hint)):
+            value = make_defaults(nested, given, f"{name}.")
+        elif field.name in table:
+            value = _convert(given, hint, name)
         setattr(carrier, field.name, value)
     return carrier
 
 
+def _is_declared(cls: Any, hint: Any) -> bool:
+    return dataclasses.is_dataclass(cls) and cls in _options(hint)
+
+
+def _replace(instance: Any, table: dict[Any, Any], name: str) -> Any:
+    hints, changes = field_types(type(instance)), {}
+    for key, given in match_names(table, hints, f"{name}.").items():
+        inner = getattr(instance, key)
+        if isinstance(given, dict) and dataclasses.is_dataclass(type(inner)):
+            changes[key] = _replace(inner, given, f"{name}.{key}")
+        else:
+            changes[key] = _convert(given, hints[key], f"{name}.{key}")
+    return dataclasses.replace(instance, **changes) if changes else instance
+
+
 def _default(field: dataclasses.Field[Any]) -> Any:
-    if isinstance(field.default_factory, type) and dataclasses.is_dataclass(field.default_factory):
-        # An instance would fix what `__post_init__` derives from settings that are yet to be read.
-        return make_defaults(field.default_factory, {})
     if field.default_factory is not dataclasses.MISSING:
         return field.default_factory()
     return tyro.MISSING if field.default is dataclasses.MISSING else field.default
