@@ -6,6 +6,8 @@ import sys
 import time
 from pathlib import Path
 
+import distops
+
 # The benchmarks start commands from the environment that runs them, and look for no cloud.
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", CUDA_VISIBLE_DEVICES="")
@@ -15,6 +17,11 @@ def timed(action):
     start = time.perf_counter()
     action()
     return time.perf_counter() - start
+
+
+def slowest(cost):
+    """Collective."""
+    return distops.reduce({"cost": distops.Max(cost)})["cost"]
 
 
 def in_turns(measure, *contenders, rounds=5):

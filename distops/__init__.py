@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from distops.checkpoint.checkpointer import load as load
     from distops.checkpoint.nodes import PerRank as PerRank
     from distops.core.errors import DistopsError as DistopsError
+    from distops.core.errors import Preempted as Preempted
     from distops.core.logs import get_logger as get_logger
     from distops.core.logs import quiet as quiet
     from distops.core.logs import setup_logging as setup_logging
@@ -50,7 +51,7 @@ _EXPORTS = {
     "backends.sync": ("barrier", "main_first"),
     "checkpoint.checkpointer": ("Checkpointer", "load"),
     "checkpoint.nodes": ("PerRank",),
-    "core.errors": ("DistopsError",),
+    "core.errors": ("DistopsError", "Preempted"),
     "core.logs": ("get_logger", "quiet", "setup_logging"),
     "core.processes": ("kill_children",),
     "core.ranks": ("World", "world"),

@@ -12,7 +12,7 @@ from distops.backends.protocol import BARRIER_TIMEOUT_S, check_world
 from distops.core import frameworks
 from distops.core.errors import DistopsError
 from distops.core.ranks import World, world
-from distops.core.rendezvous import meeting_point
+from distops.core.rendezvous import await_listener, meeting_point
 
 _TIMEOUT_MS = BARRIER_TIMEOUT_S * 1000
 _REDUCTIONS = {
@@ -114,6 +114,9 @@ def _initialize(place: World) -> None:
         # torchrun's own store is listening on that port.
         port += os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    if not place.is_main:
+        host, _, number = address.rpartition(":")
+        await_listener(host.strip("[]"), int(number))  # gRPC's own retries pause for a second.
     shares_gpus = place.local_size > 1 and "JAX_LOCAL_DEVICE_IDS" not in os.environ
     try:
         jax.distributed.initialize(

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from distops.backends.protocol import BARRIER_TIMEOUT_S, check_world
 from distops.core.errors import DistopsError
 from distops.core.ranks import World, world
-from distops.core.rendezvous import meeting_point
+from distops.core.rendezvous import await_listener, meeting_point
 
 _REMEDY = "leave rank and world_size out of init_process_group, or let distops.init() call it."
 
@@ -108,6 +108,8 @@ def _store(place: World) -> Any:
         return dist.HashStore()
     host, port = meeting_point(place)
     is_hosted = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if not (place.is_main or is_hosted):
+        await_listener(host, port)  # torch's own retries pause for up to seconds.
     return dist.TCPStore(
         host,
         port,

@@ -67,7 +67,8 @@ class ParameterNames:
 def optimizer_state(optimizer: Any, names: list[list[str]]) -> dict[str, Any]:
     """Its `state_dict` by names. Groups map names to positions, so pipeline stages can merge."""
     state = optimizer.state_dict()
-    name_of, groups = {}, []
+    name_of: dict[int, str] = {}
+    groups = []
     for group, group_names in zip(state["param_groups"], names, strict=True):
         name_of.update(zip(group["params"], group_names, strict=True))
         settings = {name: value for name, value in group.items() if name != "param_names"}
@@ -84,7 +85,7 @@ def load_optimizer(optimizer: Any, saved: dict[str, Any], states: list[Any]) -> 
         groups.append({**own, **settings, "params": [next(numbers) for _ in own["params"]]})
     by_number = {number: state for number, state in enumerate(states) if state is not None}
     optimizer.load_state_dict({**saved, "state": by_number, "param_groups": groups})
-    # torch casts every state to its parameter's dtype, which rounds float32 moments of bf16 weights.
+    # torch casts each state to its parameter's dtype, rounding float32 moments of bf16 weights.
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for number, state in by_number.items():
         loaded = optimizer.state[parameters[number]]

@@ -118,7 +118,7 @@ def _from_numpy(array: np.ndarray) -> Any:
 
 
 def _pin(memory: Any) -> None:
-    """Page-lock the very buffer that is written to disk, so that the GPU copies straight into it."""
+    """Page-lock the buffer that is written to disk, so that the GPU copies straight into it."""
     if memory in _pinned:
         return
     address, runtime = np.frombuffer(memory, np.uint8).ctypes.data, torch.cuda.cudart()

@@ -70,7 +70,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     if name == "bfloat16" or name.startswith("float8"):
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, name))
+        return cast(np.dtype[Any], np.dtype(getattr(ml_dtypes, name)))
     return np.dtype(name)
 
 

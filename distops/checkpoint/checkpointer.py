@@ -34,7 +34,7 @@ class Checkpointer:
 
     def save(self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None) -> None:
         """Collective. Returns once the state is copied, and writes it in the background."""
-        self._saver.save(step, state, metrics, None)
+        self._saver.save(step, state, metrics)
 
     def wait(self) -> None:
         """Collective. Returns once the last save is durable, and raises if it has failed."""

@@ -18,6 +18,7 @@ from distops.checkpoint.staging import StagedFile
 from distops.core.logs import get_logger
 
 _RECEIPT_TIMEOUT_S = 3600.0
+_AFTER_TIMEOUT_S = 5.0  # A checkpoint matters more than what it waits for.
 _log = get_logger("distops")
 
 
@@ -28,6 +29,7 @@ class Order(NamedTuple):
     own_trees: dict[str, Any]
     manifest: dict[str, Any]  # All that is known before the files are written.
     keep: int | None
+    after: threading.Event | None
 
 
 class Commit(threading.Thread):
@@ -91,6 +93,8 @@ class Commit(threading.Thread):
         if None in receipts:
             self._catalog.remove(folder)  # The room may be needed.
             return
+        if self.order.after is not None:
+            self.order.after.wait(_AFTER_TIMEOUT_S)
         manifest = _assemble(self.order.manifest, receipts)
         self._storage.write(f"{folder}/{manifests.NAME}", manifests.dump(manifest))
         self._catalog.note_saved(folder, manifest)

@@ -31,6 +31,14 @@ def open_container(value: Any) -> Container | None:
     return None
 
 
+def find_modules(state: Any) -> list[Any]:
+    """The torch modules in a state's dicts, lists and tuples."""
+    if isinstance(state, dict | list | tuple):
+        items = state.values() if isinstance(state, dict) else state
+        return [module for item in items for module in find_modules(item)]
+    return [state] if torch_state().is_module(state) else []
+
+
 def is_stateful(value: Any) -> bool:
     has_methods = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
     return has_methods and not isinstance(value, type)

@@ -57,7 +57,7 @@ def _pair_up(own: list[str], saved: list[str]) -> list[str]:
 
 
 def _guide(matcher: "Matcher", current: dict[str, Any], parameter: Any, key: str) -> dict[str, Any]:
-    """Tensors to read into: the optimizer's own, or new ones that are placed as the parameter is."""
+    """Tensors to read into: the optimizer's own, or new ones placed as the parameter is."""
     from distops.backends.torch_transfer import blank_beside
 
     guide = {}

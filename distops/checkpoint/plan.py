@@ -81,7 +81,7 @@ def _deal_out(
     pieces: list[list[Piece]] = [[] for _ in range(size)]
     loads = [0] * size
     sizes = {block: count_bytes(arrays[block[0]]["dtype"], block[3]) for block in holders}
-    part_bytes = max(sum(sizes.values()) // size // 4, _MIN_PART_BYTES)
+    part_bytes = max(sum(sizes.values()) // size // 8, _MIN_PART_BYTES)
     for block in sorted(holders, key=lambda block: (len(holders[block]) > 1, -sizes[block])):
         key, source, offset, shape = block
         dtype, shards = arrays[key]["dtype"], holders[block]

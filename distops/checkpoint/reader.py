@@ -85,6 +85,7 @@ class Reader:
     def _queue(self, key: str, offset: Shape, into: np.ndarray, chunk: dict[str, Any]) -> int:
         """Arrange for the part of `into` that lies in `chunk` to be read. Gives its size."""
         shape = tuple(chunk["shape"])
+        index: Index
         if into.shape == shape and tuple(chunk["offset"]) == offset:
             part, index = into, (slice(0, shape[0]),) if shape else ()
         elif (shared := overlap(offset, into.shape, chunk["offset"], shape)) is not None:

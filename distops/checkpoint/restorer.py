@@ -33,7 +33,7 @@ class Restored(NamedTuple):
     step: int
     folder: str
     run: Any
-    world_size: int
+    manifest: Manifest
 
 
 def candidates(catalog: Catalog, step: int | str, best: Best | None = None) -> list[Entry]:
@@ -68,7 +68,7 @@ def restore(backend: Backend, catalog: Catalog, wish: Wish) -> Restored | None:
             _log.warning("falling back from %s.", problem)
     if damage:
         raise DistopsError(
-            f"every checkpoint that could serve in {catalog.storage.root} is damaged, and the state "
+            f"every checkpoint to try in {catalog.storage.root} is damaged, and the state "
             f"may be partly overwritten ({'; '.join(damage[:5])}). Bring one back from a copy, or "
             "move them away to start afresh."
         )
@@ -83,8 +83,8 @@ class _Attempt:
     def run(self) -> Restored:
         self._judge(self._together(self._match))
         self._together(self._read)
-        step, size = self._manifest["step"], self._manifest["world_size"]
-        return Restored(self._state(), step, self._folder, self._run(), size)
+        step = self._manifest["step"]
+        return Restored(self._state(), step, self._folder, self._run(), self._manifest)
 
     def _together(self, action: Callable[[], Any]) -> list[Any]:
         """Each rank's result, or one rank's error on all."""

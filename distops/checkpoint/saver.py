@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -48,8 +49,16 @@ class Saver:
         self._is_shared = backend.size == 1
         self._has_missed_best = False
 
-    def save(self, step: int, state: Any, metrics: Mapping[str, Any] | None, run: Any) -> None:
-        """Collective."""
+    def save(
+        self,
+        step: int,
+        state: Any,
+        metrics: Mapping[str, Any] | None = None,
+        run: Any = None,
+        *,
+        after: threading.Event | None = None,
+    ) -> None:
+        """Collective. `run` is a run's own state. The commit waits for `after`."""
         self.wait()
         flat = Flattened(self._backend.rank)
         try:
@@ -85,7 +94,7 @@ class Saver:
             "run": trees[1],
             "arrays": plan.arrays,
         }
-        order = Order(folder, token, self._files, flat.own_trees, manifest, self._keep)
+        order = Order(folder, token, self._files, flat.own_trees, manifest, self._keep, after)
         self._commit = Commit(self._backend, self._catalog, order, self._report_commit)
         self._commit.start()
         atexit.register(self._finish_at_exit)

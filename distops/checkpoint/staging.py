@@ -1,4 +1,4 @@
-"""A rank's share in host memory, laid out as the files that it becomes. Reused from save to save."""
+"""A rank's share in host memory, laid out as its files, and reused from save to save."""
 
 import contextlib
 import json

@@ -160,7 +160,7 @@ def _import(arguments: argparse.Namespace) -> None:
     saver = Saver(SingleBackend(), Catalog(open_storage(arguments.path)), None, None)
     with _progress("importing"):
         state = read_foreign(arguments.source)
-        saver.save(arguments.step, {arguments.key: state} if arguments.key else state, None, None)
+        saver.save(arguments.step, {arguments.key: state} if arguments.key else state)
         saver.wait()
     print(f"imported {arguments.source} as step {arguments.step} of {arguments.path}")
 

@@ -4,9 +4,8 @@ import argparse
 import re
 from typing import NoReturn
 
+from distops.core.durations import parse_duration
 from distops.core.errors import DistopsError
-
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 class Parser(argparse.ArgumentParser):
@@ -23,10 +22,10 @@ class Parser(argparse.ArgumentParser):
 
 
 def seconds(text: str) -> float:
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d*)?|\.\d+) ?([smhd]?)", text.strip(), re.ASCII)
-    if found is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 2, 30s, 15m or 1.5h")
-    return float(found[1]) * _SECONDS[found[2]]
+    try:
+        return parse_duration(text)
+    except DistopsError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def rank_list(text: str) -> frozenset[int] | None:

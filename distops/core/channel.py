@@ -8,7 +8,10 @@ from __future__ import annotations
 
 import _socket
 import marshal
+import os
 import sys
+
+from distops.core import variables
 
 TYPE_CHECKING = False  # See `distops.core.boot`.
 if TYPE_CHECKING:
@@ -49,3 +52,12 @@ def receive(link: Link) -> tuple[Message | None, list[int]]:
         return receive(link)
     fds = [fd for _, _, numbers in attached for fd in memoryview(numbers).cast("i")]
     return (marshal.loads(packet) if packet else None), fds
+
+
+def new_address() -> str:
+    return f"distops-{os.getpid()}-{os.urandom(12).hex()}"
+
+
+def supervisor_pid() -> int | None:
+    address = os.environ.get(variables.SUPERVISOR)
+    return int(address.split("-")[1]) if address else None

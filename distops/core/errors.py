@@ -11,3 +11,25 @@ def positive(name: str, value: object) -> int:
     if index is None or isinstance(value, bool) or index() < 1:
         raise DistopsError(f"{name}={value!r} will not do: give a whole number from 1.")
     return int(index())
+
+
+class Preempted(SystemExit):
+    """The job was told to stop, and has saved. The same command resumes it. Its code is 75."""
+
+    def __init__(self, step: int = 0) -> None:
+        super().__init__(75)
+        self.step = step
+
+    def __str__(self) -> str:
+        return f"preempted: step {self.step:,} is saved, and the run can resume from it."
+
+
+class Stopped(SystemExit):
+    """The job was told to stop, and the script did not save. Its code is the signal's."""
+
+    def __init__(self, signum: int, step: int) -> None:
+        super().__init__(128 + signum)
+        self.step = step
+
+    def __str__(self) -> str:
+        return f"stopped after step {self.step:,} without saving: add `if run.should_save: ...`."

@@ -6,6 +6,7 @@ import textwrap
 import traceback
 
 from distops.core.channel import Message
+from distops.core.errors import Preempted, Stopped
 
 _MAX_TRACEBACK_CHARS = 24_000
 _MAX_MESSAGE_CHARS = 4_000
@@ -25,6 +26,9 @@ LOST_PEER = re.compile(
 def describe(error: BaseException) -> Message:
     chain = _chain(error)
     lost_peer = any(LOST_PEER.search(_summary(link)) for link in chain)
+    if isinstance(error, Preempted | Stopped):
+        kind = "preempted" if isinstance(error, Preempted) else "stopped"
+        return {"kind": kind, "code": error.code, "message": str(error)}
     if isinstance(error, SystemExit):
         is_number = error.code is None or isinstance(error.code, int)
         fields = {

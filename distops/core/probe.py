@@ -13,7 +13,7 @@ import sys
 import time
 from types import TracebackType
 
-from distops.core import channel, frameworks, variables
+from distops.core import channel, frameworks, variables, waiting
 from distops.core.channel import Message
 
 TYPE_CHECKING = False  # See `distops.core.boot`.
@@ -86,11 +86,11 @@ class _Probe:
         self._has_joined |= is_joined
         status: Message = {
             "cpu_s": time.process_time(),
-            "is_leaving": frameworks.is_leaving(frame),
+            "is_leaving": waiting.is_leaving(frame),
             "left_group": self._has_joined and not is_joined,
         }
         if question.get("peer_left"):
-            status["waits_for_peers"] = frameworks.waits_for_peers(frame)
+            status["waits_for_peers"] = waiting.needs_every_rank(frame)
         if question.get("failing") and (error := _exception_in_flight(main)) is not None:
             status["unwinding"] = describe(error)
         return status

@@ -33,6 +33,7 @@ class RunDir:
         self.model = self.path / "model.txt"
         self.metrics = self.path / "metrics.jsonl"
         self.media = self.path / "media"
+        self.checkpoints = self.path / "checkpoints"
         self._lock: int | None = None
 
     def log(self, rank: int) -> Path:

@@ -14,7 +14,7 @@ from distops.launcher.loop import Loop
 
 class Switchboard:
     def __init__(self, loop: Loop, deliver: Callable[[Message, list[int]], None]) -> None:
-        self.address = f"distops-{os.urandom(12).hex()}"
+        self.address = channel.new_address()
         self._loop, self._deliver = loop, deliver
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._listener.bind(f"\0{self.address}")  # Abstract, so no file outlives the job.

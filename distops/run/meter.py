@@ -1,16 +1,21 @@
 """A run's metrics: collected on every rank, merged on a schedule, written by the main rank."""
 
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from distops.backends.protocol import Backend
+from distops.core.logs import get_logger
+from distops.core.ranks import world
 from distops.core.rundir import RunDir
 from distops.metrics.memory import memory_stats
 from distops.metrics.reducer import Reducer
 from distops.metrics.values import Mean
 from distops.metrics.window import Window
+from distops.run.journal import record_event
+from distops.run.stragglers import StragglerWatch
 from distops.trackers.console import Console
 from distops.trackers.protocol import Tracker
 from distops.trackers.writer import Writer
@@ -24,16 +29,29 @@ class Meter:
         trackers: list[Tracker],
         config: Mapping[str, Any],
         log_every: int,
+        hosts: Sequence[str],
     ) -> None:
         self.window = Window()
         self._reducer = Reducer(backend, keeps_steps=True)
-        self._log_every = log_every
+        self._log_every, self._directory = log_every, directory
+        self._stragglers = StragglerWatch(hosts, world().local_size)
         self._progress: tuple[int, int | None] | None = None
         self._last_step: int | None = None
         self._has_stepped = False
         self._since, self._since_step = time.time(), 0
         console = Console(lambda: self._progress)
         self._writer = Writer(directory.path, trackers=[console, *trackers], config=config)
+
+    def count_once_for(self, data_rank: int | None) -> None:
+        self._reducer.data_rank = data_rank
+
+    def resume(self, step: int) -> None:
+        self._has_stepped, self._since_step = False, step
+
+    def secure(self, step: int) -> threading.Event:
+        """Collective, before a save: a resume does not repeat its steps, so they are logged now."""
+        self.flush(step)
+        return self._writer._drain()
 
     def begin_loop(self, step: int, last_step: int | None) -> None:
         self._last_step = last_step
@@ -43,7 +61,7 @@ class Meter:
         if not self._has_stepped:
             # Not sooner: a run that is only opened, to evaluate it, keeps its curves.
             self._writer.rewind(step - 1)
-            self._has_stepped = True
+        self._stragglers.is_stepping, self._has_stepped = self._has_stepped, True
         self._progress = (step, self._last_step)
 
     def end_step(self, step: int) -> None:
@@ -53,18 +71,21 @@ class Meter:
     def end_loop(self) -> None:
         if self._progress is not None:
             self._since_step = self._progress[0]
-        self._progress = None
+        self._progress, self._stragglers.is_stepping = None, False
 
     def flush(self, step: int) -> None:
         """Collective."""
         self.window.settle()  # The steps are not over until the device is through.
         now = time.time()
-        if steps := step - self._since_step:
-            self.window.add(
-                {"time/step_s": Mean((now - self._since) / steps), **memory_stats()}, step
-            )
+        step_s = (now - self._since) / (step - self._since_step) if step > self._since_step else 0
+        if step_s:
+            own = {"time/step_s": Mean(step_s), **memory_stats(), **self._stragglers.metrics()}
+            self.window.add(own, step)
         merged = self._reducer.merge(self.window.take(), since=self._since, at=now)
         self._since, self._since_step = now, step
+        if (straggler := self._stragglers.judge(merged.values, step_s)) and world().is_main:
+            get_logger("distops").warning("%s", straggler)
+            record_event(self._directory, "straggler", step=step, **straggler._asdict())
         by_step: dict[int, dict[str, Any]] = defaultdict(dict)
         for name, value in merged.values.items():
             by_step[merged.steps[name]][name] = value
@@ -72,4 +93,5 @@ class Meter:
             self._writer.log(by_step[logged_at], logged_at)
 
     def close(self, exit_code: int) -> None:
+        self._stragglers.close()
         self._writer.close(exit_code)

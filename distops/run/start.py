@@ -6,7 +6,8 @@ from typing import Any
 
 from distops.backends.choice import choose
 from distops.backends.protocol import Backend
-from distops.backends.sync import decide_on_main
+from distops.backends.sync import decide_on_main, gather_json
+from distops.checkpoint.saver import check_policy
 from distops.core import probe, variables
 from distops.core.errors import positive
 from distops.core.logs import log_into
@@ -15,8 +16,11 @@ from distops.core.record import write_record
 from distops.core.rundir import RunDir, StrPath
 from distops.core.settings import to_settings
 from distops.determinism.seeds import check_seed, seed_everything, use_deterministic_kernels
+from distops.run.cadence import Cadence, parse_save_every
+from distops.run.data import Data
 from distops.run.meter import Meter
-from distops.run.run import Run
+from distops.run.persistence import Persistence
+from distops.run.run import Parts, Run
 from distops.run.settings import compare_settings, record_config
 from distops.trackers.writer import Trackers, make_trackers
 
@@ -30,32 +34,44 @@ def init(
     config: Any = None,
     trackers: Trackers = ("tensorboard",),
     log_every: int = 10,
+    save_every: int | str | None = None,
+    keep: int | None = 3,
+    best: tuple[str, str] | None = None,
+    checkpoint_dir: StrPath | None = None,
 ) -> Run:
     """Collective. Join the process group or the JAX cluster, or adopt the one that exists.
 
     `backend` is "torch", "jax" or "single"; by default the launcher's, else the one framework that
     is imported. `seed` seeds every rank alike, so that models are built alike. `config` is recorded
-    without its secrets. Metrics are merged every `log_every` steps.
+    without its secrets. Metrics are merged every `log_every` steps. `save_every` is a number of
+    steps or a time such as "15m"; `keep`, `best` and `checkpoint_dir` are as for `Checkpointer`.
     """
     if seed is not None:
         seed = check_seed("seed", seed)
     log_every = positive("log_every", log_every)
+    period, policy = parse_save_every(save_every), check_policy(keep, best)
     sinks, settings = make_trackers(trackers), to_settings(config)
     probe.attach()
     chosen = choose(backend)
     if deterministic:
         use_deterministic_kernels()
     device = chosen.join()
-    compare_settings(chosen, {"seed": seed, "log_every": log_every}, settings)
+    compare_settings(chosen, {"seed": seed, "log_every": log_every, "save_every": period}, settings)
     directory = _open_directory(chosen, run_dir)
     log_into(directory)
     if config is not None and chosen.rank == 0:
         record_config(directory, settings)
     if seed is not None:
         seed_everything(seed)
-    return Run(
-        chosen, device, directory, seed, Meter(chosen, directory, sinks, settings, log_every)
+    # Without a seed of the user's, the ranks still have to shuffle alike.
+    hosts, seeds = zip(
+        *gather_json(chosen, [world().host, int.from_bytes(os.urandom(8))]), strict=True
     )
+    data = Data(chosen.name, seeds[0] if seed is None else seed, chosen.rank, chosen.size)
+    persistence = Persistence(chosen, directory, checkpoint_dir, policy, data)
+    meter = Meter(chosen, directory, sinks, settings, log_every, hosts)
+    parts = Parts(chosen, directory, data, meter, Cadence(chosen, period), persistence)
+    return Run(parts, device, is_seeded=seed is not None)
 
 
 def _open_directory(backend: Backend, named: StrPath | None) -> RunDir:

@@ -52,13 +52,14 @@ class Lane:
     def rewind(self, step: int) -> None:
         self._queue.append((None, step, 0))
 
-    def drain(self, timeout_s: float) -> None:
-        """Wait until what is queued now has been written."""
+    def drain(self) -> threading.Event:
+        """The event is set once what is queued now has been written."""
         done = threading.Event()
         self._queue.append((done, 0, 0))
         self._wake.set()
-        if self._thread.is_alive():
-            done.wait(timeout_s)
+        if not self._thread.is_alive():
+            done.set()
+        return done
 
     def begin_closing(self, exit_code: int) -> None:
         if self._exit_code is None:

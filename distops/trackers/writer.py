@@ -96,10 +96,14 @@ class Writer:
 
     def flush(self) -> None:
         """Local. Wait until `metrics.jsonl` holds all that was logged."""
-        for lane in self._lanes[1:]:
-            lane.drain(0)
-        for lane in self._lanes[:1]:
-            lane.drain(_CLOSE_S)
+        self._drain().wait(_CLOSE_S)
+
+    def _drain(self) -> threading.Event:
+        """Hurry every tracker. The event is set once `metrics.jsonl` is up to date."""
+        events = [lane.drain() for lane in self._lanes] or [threading.Event()]
+        if not self._lanes:
+            events[0].set()
+        return events[0]
 
     def close(self, exit_code: int = 0) -> None:
         """Local. Write what is queued, and tell the trackers how the job ended."""

@@ -1,0 +1,191 @@
+"""One rank of the comparison with DCP: checkpoint_torch.py ddp|fsdp|small."""
+
+import itertools
+import mmap
+import os
+import shutil
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+import torch.distributed.checkpoint as dcp
+from report import compare, in_turns, limit, slowest, timed
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+
+import distops
+
+warnings.simplefilter("ignore")
+LAYOUT = sys.argv[1]
+torch.distributed.init_process_group("gloo")
+BACKGROUND = torch.distributed.new_group()
+numbers = itertools.count(1)
+
+
+def gpt2():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    model = GPT2LMHeadModel(GPT2Config())
+    model = (
+        fully_shard(model) if LAYOUT == "fsdp" else torch.nn.parallel.DistributedDataParallel(model)
+    )
+    optimizer = torch.optim.Adam(model.parameters())
+    for parameter in model.parameters():
+        parameter.grad = parameter.detach().clone()
+    optimizer.step()
+    optimizer.zero_grad()
+    return {"model": model, "opt": optimizer}
+
+
+STATE = (
+    {f"t{n}": torch.full((1024,), float(n)) for n in range(20_000)} if LAYOUT == "small" else gpt2()
+)
+
+
+def for_dcp():
+    if LAYOUT == "small":
+        return STATE
+    return dict(zip(STATE, get_state_dict(*STATE.values()), strict=True))
+
+
+checkpoints = distops.Checkpointer("ours", keep=None)
+planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
+stager = DefaultStager(StagingOptions(False, False, False, False))
+
+
+def save_ours():
+    checkpoints.save(next(numbers), STATE)
+    return checkpoints.wait
+
+
+def save_dcp_async():
+    writer = dcp.FileSystemWriter(f"dcp/{next(numbers)}", thread_count=2)
+    options = {"planner": planner, "async_stager": stager, "process_group": BACKGROUND}
+    return dcp.async_save(for_dcp(), storage_writer=writer, **options).result
+
+
+def save_dcp_sync():
+    writer = dcp.FileSystemWriter(f"dcp/{next(numbers)}", thread_count=2)
+    dcp.save(for_dcp(), storage_writer=writer, planner=planner)
+    return lambda: None
+
+
+def blocked_and_durable(save):
+    """Neither side is charged for removing old checkpoints."""
+    if distops.world().is_main:
+        for folder in ("ours", "dcp"):
+            for old in sorted(Path(folder).glob("*"), key=os.path.getmtime)[:-1]:
+                shutil.rmtree(old)
+        os.sync()
+    distops.barrier()
+    start = time.perf_counter()
+    wait = save()
+    blocked = time.perf_counter() - start
+    wait()
+    return slowest(blocked), slowest(time.perf_counter() - start)
+
+
+def load_dcp():
+    state = for_dcp()
+    dcp.load(state, checkpoint_id=max(Path("dcp").iterdir(), key=os.path.getmtime))
+    if LAYOUT != "small":
+        set_state_dict(
+            *STATE.values(), model_state_dict=state["model"], optim_state_dict=state["opt"]
+        )
+
+
+def load_s(load):
+    distops.barrier()
+    return slowest(timed(load))
+
+
+def compare_with_the_hardware(share, blocked, durable):
+    source, memory = np.ones(share // 4096 * 4096, np.uint8), mmap.mmap(-1, share // 4096 * 4096)
+
+    def write():
+        fd = os.open(f"raw-{os.getpid()}-{next(numbers)}", os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+        os.write(fd, memory)
+        os.fsync(fd)
+        os.close(fd)
+
+    copies, writes = in_turns(
+        load_s, lambda: np.copyto(np.frombuffer(memory, np.uint8), source), write, rounds=3
+    )
+    compare(f"{LAYOUT}: blocked", blocked, copies, peer="memcpy", unit="s")
+    compare(f"{LAYOUT}: durable", durable, writes, peer="the raw disk", unit="s")
+
+
+def report_slowdown():
+    matrix = torch.ones(512, 512)
+
+    def work_s(save):
+        wait = save()
+        seconds = load_s(lambda: [matrix @ matrix for _ in range(500)])
+        wait()
+        return seconds
+
+    alone, ours, theirs = in_turns(
+        work_s, lambda: lambda: None, save_ours, save_dcp_async, rounds=3
+    )
+    compare(f"{LAYOUT}: work during a save", ours, alone, peer="with none", unit="s")
+    compare(f"{LAYOUT}: work during a save", ours, theirs, peer="during DCP's", unit="s")
+
+
+def main():
+    distops.barrier()
+    before = psutil.Process().memory_info().rss
+    first, _ = blocked_and_durable(save_ours)
+    gained = psutil.Process().memory_info().rss - before
+    share = sum(path.stat().st_size for path in Path("ours").glob("*/*.safetensors")) // 2
+    compare(
+        f"{LAYOUT}: first save blocks",
+        [first],
+        blocked_and_durable(save_dcp_async)[:1],
+        peer="DCP",
+        unit="s",
+        target=1,
+    )
+
+    is_small = LAYOUT == "small"
+    samples = in_turns(
+        blocked_and_durable, save_ours, save_dcp_async, save_dcp_sync, rounds=3 if is_small else 5
+    )
+    (blocked, durable), (their_blocked, eventually), (_, at_once) = (
+        list(zip(*s, strict=True)) for s in samples
+    )
+    compare(
+        f"{LAYOUT}: blocked",
+        blocked,
+        their_blocked,
+        peer="DCP async",
+        unit="s",
+        target=10 if is_small else 2,
+    )
+    best = min(eventually, at_once, key=sum)
+    compare(
+        f"{LAYOUT}: durable",
+        durable,
+        best,
+        peer="DCP's best",
+        unit="s",
+        target=10 if is_small else 2.5,
+    )
+
+    loaders = (lambda: checkpoints.restore(STATE), load_dcp)
+    in_turns(load_s, *loaders, rounds=1)  # Into the page cache.
+    loads = in_turns(load_s, *loaders, rounds=3 if is_small else 5)
+    compare(f"{LAYOUT}: warm load", *loads, peer="DCP", unit="s", target=10 if is_small else 2)
+    if not is_small:
+        limit(f"{LAYOUT}: extra memory", [slowest(gained) / share], unit="shares", at_most=1.1)
+        compare_with_the_hardware(share, blocked, durable)
+        report_slowdown()
+
+
+main()
+torch.distributed.destroy_process_group()

@@ -1,0 +1,161 @@
+"""Loaders: this rank's batches, from a position that can be saved."""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any
+
+from distops.core.logs import get_logger
+from distops.determinism import streams
+from distops.determinism.batching import Collate, Task
+from distops.determinism.order import Order
+
+Batches = Generator[Any, None, None]
+_log = get_logger("distops")
+
+
+class Loader:
+    """Made by `run.loader`. Iterating gives the rest of the current epoch."""
+
+    def __init__(self, name: str, dataset: Any, seed: int, place: Callable[[Any], Any]) -> None:
+        self.name, self.dataset, self._place = name, dataset, place
+        self.seed = seed
+        self.epoch = 0  # How many are complete.
+        self._used = 0  # Of this epoch, and not counting what is only prefetched.
+
+    def __iter__(self) -> Iterator[Any]:
+        epoch = self.epoch
+        try:
+            yield from self.rest_of_epoch()
+        finally:
+            if self.epoch == epoch:  # After a `break`, the next pass starts at the beginning.
+                self._end_epoch()
+
+    def rest_of_epoch(self) -> Batches:
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(self.epoch)
+        with contextlib.closing(self._batches()) as batches:
+            yield from map(self._place, batches)
+
+    def position(self) -> dict[str, Any]:
+        """Plain values, which hold for any world size unless the source is a stream."""
+        return {"epoch": self.epoch, "used": self._used}
+
+    def source_state(self) -> Any:
+        return None
+
+    def go_to(self, position: dict[str, Any], source_state: Any, *, is_same_world: bool) -> None:
+        self.epoch, self._used = position["epoch"], position["used"]
+
+    def _end_epoch(self) -> None:
+        self.epoch, self._used = self.epoch + 1, 0
+
+    def _batches(self) -> Batches:
+        raise NotImplementedError
+
+
+class IndexedLoader(Loader):
+    def __init__(
+        self,
+        name: str,
+        dataset: Any,
+        order: Order,
+        make: Callable[[Iterable[Task]], Batches],
+        place: Callable[[Any], Any],
+    ) -> None:
+        super().__init__(name, dataset, order.seed, place)
+        self._order, self._make = order, make
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch."""
+        return self._order.count(0)
+
+    def batches_until(self, epoch: int) -> int:
+        if epoch <= self.epoch:
+            return 0
+        return self._order.count(self._used) + (epoch - self.epoch - 1) * len(self)
+
+    def position(self) -> dict[str, Any]:
+        return {**super().position(), "length": self._order.length}
+
+    def go_to(self, position: dict[str, Any], source_state: Any, *, is_same_world: bool) -> None:
+        super().go_to(position, source_state, is_same_world=is_same_world)
+        if position.get("length") != self._order.length and self._used and not self._order.rank:
+            _log.warning(
+                "loader %r had %s samples and now has %d, so this epoch may repeat or skip some.",
+                *(self.name, position.get("length"), self._order.length),
+            )
+
+    def _batches(self) -> Batches:
+        order, epoch = self._order._replace(seed=self.seed), self.epoch
+        left = order.count(self._used)
+        if not left:
+            self._end_epoch()
+            return
+        tasks = (
+            (streams.derive(self.seed, epoch), each) for each in order.batches(epoch, self._used)
+        )
+        with contextlib.closing(self._make(tasks)) as batches:
+            for batch in batches:
+                self._used += order.batch_size * order.size
+                if not (left := left - 1):
+                    self._end_epoch()
+                yield batch
+
+
+class StreamLoader(Loader):
+    """For a source that can only be iterated. It has to give each rank its own share itself."""
+
+    def __init__(
+        self,
+        name: str,
+        source: Any,
+        seed: int,
+        place: Callable[[Any], Any],
+        *,
+        rank: int,
+        batches: Callable[[], Iterable[Any]],
+        is_resumable: bool,
+    ) -> None:
+        super().__init__(name, source, seed, place)
+        self._rank, self._open, self.is_resumable = rank, batches, is_resumable
+
+    def source_state(self) -> Any:
+        return copy.deepcopy(self.dataset.state_dict()) if self.is_resumable else None
+
+    def go_to(self, position: dict[str, Any], source_state: Any, *, is_same_world: bool) -> None:
+        super().go_to(position, source_state, is_same_world=is_same_world)
+        if source_state is not None and self.is_resumable and is_same_world:
+            self.dataset.load_state_dict(source_state)
+        elif self._used and not self._rank:
+            why = (
+                "was saved on another world size" if self.is_resumable else "has no saved position"
+            )
+            _log.warning("the stream of loader %r %s, so it starts again.", self.name, why)
+
+    def _batches(self) -> Batches:
+        batches = None
+        while True:
+            with streams.set_aside():
+                streams.reseed(
+                    streams.derive(self.seed, self._rank, self.epoch, self._used), devices=False
+                )
+                batches = batches or iter(self._open())
+                batch = next(batches, _END)
+            if batch is _END:
+                self._end_epoch()
+                return
+            self._used += 1
+            yield batch
+
+
+_END = object()
+
+
+def in_batches(source: Iterable[Any], size: int, remainder: str, collate: Collate) -> Iterator[Any]:
+    samples = iter(source)
+    while batch := list(itertools.islice(samples, size)):
+        if len(batch) < size and remainder == "drop":
+            return
+        yield collate(batch if remainder == "uneven" else (batch * size)[:size])

@@ -1,0 +1,153 @@
+"""What `run.steps` yields, and which step is the last."""
+
+import contextlib
+import itertools
+from collections.abc import Generator, Iterable, Iterator, Sized
+from typing import Any
+
+import numpy as np
+
+from distops.backends.protocol import Backend
+from distops.core.errors import DistopsError
+from distops.core.logs import get_logger
+from distops.determinism.loader import IndexedLoader, Loader
+from distops.run.data import Data
+
+_END = object()
+_log = get_logger("distops")
+
+
+class Feed:
+    """Iterating gives each step's item, and whether that step is the last."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        data: Data,
+        source: Iterable[Any] | None,
+        *,
+        step: int,
+        is_resumed: bool,
+        until: int | None,
+        epochs: int | None,
+        accumulate: int | None,
+    ) -> None:
+        if source is None and (epochs or accumulate):
+            raise DistopsError("epochs= and accumulate= need data: pass it to run.steps().")
+        self._backend, self._data, self._source = backend, data, source
+        self._step, self._accumulate = step, accumulate
+        self._loader = source if isinstance(source, Loader) else None
+        self._epoch = self._skipped = 0  # For data that is not a loader of ours.
+        if is_resumed and source is not None and not self._loader:
+            self._guess_position()
+        # With `until` alone the data repeats; with neither, the current epoch is finished.
+        self._epochs = epochs if epochs or until is not None else self._completed() + 1
+        self.last_step = until
+        self._is_open_ended = source is not None and self._epochs is not None
+        if self._epochs is not None and isinstance(source, Sized):
+            last = step + self._agree_on_count(source, self._epochs)
+            self.last_step, self._is_open_ended = min(last, last if until is None else until), False
+
+    def __iter__(self) -> Generator[tuple[Any, bool], None, None]:
+        numbers = itertools.takewhile(self._is_wanted, itertools.count(self._step + 1))
+        if self._source is None:
+            yield from ((number, number == self.last_step) for number in numbers)
+            return
+        with contextlib.closing(self._batches(self._source)) as batches:
+            items = (
+                iter(lambda: list(itertools.islice(batches, self._accumulate)), [])
+                if self._accumulate
+                else batches
+            )
+            if self._is_open_ended:
+                yield from self._looking_ahead(numbers, items)
+                return
+            for number in numbers:
+                if (item := next(items, _END)) is _END:
+                    _log.warning(
+                        "the data ran out after step %d of %s.", number - 1, self.last_step
+                    )
+                    return
+                yield item, number == self.last_step
+
+    def _looking_ahead(
+        self, numbers: Iterator[int], items: Iterator[Any]
+    ) -> Iterator[tuple[Any, bool]]:
+        """Streams end without notice, and not on all ranks at once. The first to end decides."""
+
+        def fetch() -> Any:
+            item = next(items, _END)
+            has_ended = self._backend.all_reduce(np.array([item is _END], float), "max")[0]
+            return _END if has_ended else item
+
+        try:
+            ahead = fetch() if self._is_wanted(self._step + 1) else _END
+            for number in numbers:
+                if (item := ahead) is _END:
+                    return
+                self._data.freeze(self._loader)
+                ahead = _END if number == self.last_step else fetch()
+                yield item, ahead is _END
+        finally:
+            self._data.freeze(None)
+
+    def _batches(self, source: Iterable[Any]) -> Generator[Any, None, None]:
+        empty_passes = 0
+        while self._epochs is None or self._completed() < self._epochs:
+            empty_passes += 1
+            for batch in self._loader.rest_of_epoch() if self._loader else self._pass(source):
+                empty_passes = 0
+                yield batch
+            if isinstance(getattr(self._loader, "dataset", source), Iterator):
+                return  # It cannot be read twice.
+            if empty_passes > 1 or (isinstance(source, Sized) and not len(source)):
+                raise _no_batches()
+
+    def _pass(self, source: Iterable[Any]) -> Iterator[Any]:
+        if set_epoch := getattr(getattr(source, "sampler", None), "set_epoch", None):
+            set_epoch(self._epoch)
+        skipped, self._skipped = self._skipped, 0
+        yield from itertools.islice(source, skipped, None)
+        self._epoch += 1
+
+    def _completed(self) -> int:
+        return self._loader.epoch if self._loader else self._epoch
+
+    def _is_wanted(self, number: int) -> bool:
+        return self.last_step is None or number <= self.last_step
+
+    def _guess_position(self) -> None:
+        if isinstance(self._source, Sized) and len(self._source):
+            used = self._step * (self._accumulate or 1)
+            self._epoch, self._skipped = divmod(used, len(self._source))
+        if self._backend.rank == 0:
+            _log.warning(
+                "this data does not come from run.loader, so %s, and the resume may not be exact.",
+                "its position is guessed from the step"
+                if self._epoch or self._skipped
+                else "it starts again",
+            )
+
+    def _agree_on_count(self, source: Sized, epochs: int) -> int:
+        """The steps that every rank has data for. One more on any would wait for ever."""
+        if isinstance(source, IndexedLoader):
+            batches = source.batches_until(epochs)
+        else:
+            batches = max((epochs - self._epoch) * len(source) - self._skipped, 0)
+        steps = -(-batches // (self._accumulate or 1))
+        most, fewest, is_empty = self._backend.all_reduce(
+            np.array([steps, -steps, not len(source)], float), "max"
+        )
+        if is_empty:
+            raise _no_batches()
+        if most != -fewest and self._backend.rank == 0:
+            _log.warning(
+                "the ranks have data for %d to %d steps; all stop after the fewest.", -fewest, most
+            )
+        return int(-fewest)
+
+
+def _no_batches() -> DistopsError:
+    return DistopsError(
+        "the data gives a rank no batch at all: lower batch_size, or pass remainder='pad'."
+    )

@@ -1,0 +1,103 @@
+"""A run's checkpoints: the user's state, and beside it all that an exact resume needs."""
+
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from distops.backends.protocol import Backend
+from distops.checkpoint import nodes
+from distops.checkpoint.catalog import Best, Catalog
+from distops.checkpoint.containers import find_modules
+from distops.checkpoint.manifest import RUN_KEY
+from distops.checkpoint.nodes import PerRank
+from distops.checkpoint.restorer import Restored, Wish, restore
+from distops.checkpoint.saver import Saver
+from distops.checkpoint.storage import open_storage
+from distops.core.logs import get_logger
+from distops.core.rundir import RunDir, StrPath
+from distops.determinism import streams
+from distops.run.data import Data
+from distops.run.journal import record_event
+
+_log = get_logger("distops")
+
+
+class Persistence:
+    def __init__(
+        self,
+        backend: Backend,
+        run_dir: RunDir,
+        location: StrPath | None,
+        policy: tuple[int | None, Best | None],
+        data: Data,
+    ) -> None:
+        self._backend, self._run_dir, self._data, self._best = backend, run_dir, data, policy[1]
+        self._catalog = Catalog(open_storage(location or run_dir.checkpoints))
+        self._saver = Saver(backend, self._catalog, *policy, self._on_commit)
+        self.saved_step: int | None = None
+        self._began = 0.0
+
+    def save(
+        self, step: int, state: Any, metrics: Mapping[str, Any] | None, logged: threading.Event
+    ) -> None:
+        """`logged` is set once the metrics up to this step are on disk."""
+        self._saver.wait()
+        self._began = time.monotonic()
+        positions, sources = self._data.capture()
+        place = {"seed": self._data.seed, "data_size": self._data.size, "loaders": positions}
+        own = {"random": streams.capture(), "sources": sources}
+        run = {"place": PerRank(place), "own": PerRank(own)}
+        self._saver.save(step, state, metrics, run, after=logged)
+        self.saved_step = step
+
+    def wait(self) -> None:
+        self._saver.wait()
+
+    def release(self) -> None:
+        self._saver.release()
+
+    def restore(self, state: Any, step: int | str, strict: bool) -> Restored | None:
+        self._saver.wait()
+        self._make_exact(state)
+        wish = Wish(state, step, strict=strict, best=self._best, with_run=True)
+        if (restored := restore(self._backend, self._catalog, wish)) is None:
+            return None
+        self.saved_step = restored.step
+        if self._backend.rank == 0:
+            _log.info("resuming after step %s, from %s", f"{restored.step:,}", restored.folder)
+            record_event(self._run_dir, "restored", step=restored.step, folder=restored.folder)
+        if restored.run is not None:
+            self._resume(restored)
+        elif self._backend.rank == 0:
+            _log.warning(
+                "that checkpoint is not a run's, so loaders and random streams start anew."
+            )
+        return restored
+
+    def _resume(self, restored: Restored) -> None:
+        firsts = nodes.decode(restored.manifest["per_rank"][f"{RUN_KEY}.place"]["0"])
+        sizes = (restored.manifest["world_size"], firsts["data_size"])
+        if sizes == (self._backend.size, self._data.size):
+            place, own = restored.run["place"].value, restored.run["own"].value
+            self._data.resume(place["seed"], place["loaders"], own["sources"], True)
+            streams.resume(own["random"])
+            return
+        self._data.resume(firsts["seed"], firsts["loaders"], {}, False)
+        if self._backend.rank == 0:
+            _log.warning(
+                "it was saved on %d ranks (%d data-parallel) and goes on with %d (%d): the state "
+                "is equal, but the random streams are derived anew, so the result is not bit for bit.",
+                *(*sizes, self._backend.size, self._data.size),
+            )
+
+    def _make_exact(self, state: Any) -> None:
+        if self._backend.name == "torch" and self._backend.size > 2:
+            from distops.backends.ddp import settle_buckets
+
+            if (reason := settle_buckets(find_modules(state))) and self._backend.rank == 0:
+                _log.warning("a resume will not be bit for bit: %s.", reason)
+
+    def _on_commit(self, step: int, folder: str) -> None:
+        seconds = round(time.monotonic() - self._began, 3)
+        record_event(self._run_dir, "saved", step=step, folder=folder, seconds=seconds)

@@ -1,0 +1,96 @@
+"""Finds a rank that keeps the others waiting.
+
+Collectives make all ranks' steps equally long, so each rank samples how much of its time it spends
+waiting in them. The straggler is the one that waits least.
+"""
+
+import math
+import os
+import random
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from distops.core import waiting
+from distops.core.durations import describe_duration
+from distops.metrics.values import Mean, MinByRank
+
+_FIRST_SAMPLES, _FIRST_PAUSE_S, _PAUSE_S = 500, 0.01, 0.05
+_MIN_SAMPLES, _MAX_SAMPLES = 50, 2000
+# The least share of a step that counts. Ranks that share cores take turns at being late.
+_NOTABLE, _NOTABLE_WHEN_CROWDED = 0.1, 0.25
+_REPEAT_S = 600.0
+_KEYS = ("_waits/least", "_waits/least_rank", "_waits/mean", "_waits/samples")
+
+
+class Straggler(NamedTuple):
+    rank: int
+    host: str
+    lag_s: float  # For each step.
+    share: float
+
+    def __str__(self) -> str:
+        return (
+            f"straggler: rank {self.rank} on {self.host} keeps the others waiting for about "
+            f"{describe_duration(self.lag_s)} a step, {self.share:.0%} of their time."
+        )
+
+
+def gap(least: float, mean: float, samples: float, size: int, notable: float) -> float | None:
+    """By how much of their time the others wait more, where chance does not explain it."""
+    others = (mean * size - least) / (size - 1)
+    noise = math.sqrt((others * (1 - others) + least * (1 - least) + 0.02) / max(samples, 1))
+    is_clear = samples >= _MIN_SAMPLES and others - least > notable + 2 * noise
+    return others - least if is_clear else None
+
+
+class StragglerWatch:
+    def __init__(self, hosts: Sequence[str], local_size: int) -> None:
+        self._hosts = hosts
+        is_crowded = local_size > len(os.sched_getaffinity(0))
+        self._notable = _NOTABLE_WHEN_CROWDED if is_crowded else _NOTABLE
+        self._samples = self._waits = 0
+        self._named_at: dict[int, float] = {}
+        self._stopped = threading.Event()
+        self.is_stepping = False  # Start-up and the first step say nothing about a rank's pace.
+        if len(hosts) > 1:
+            trainer = (threading.get_ident(), threading.get_native_id())
+            threading.Thread(
+                target=self._sample, args=trainer, name="distops-waits", daemon=True
+            ).start()
+
+    def metrics(self) -> dict[str, Any]:
+        """They ride along with the run's metrics, at no collective of their own."""
+        if len(self._hosts) == 1:
+            return {}
+        share = self._waits / max(self._samples, 1)
+        return {_KEYS[0]: MinByRank(share), _KEYS[2]: Mean(share), _KEYS[3]: Mean(self._samples)}
+
+    def judge(self, merged: dict[str, Any], step_s: float) -> Straggler | None:
+        """Takes its own values back out of `merged`."""
+        if _KEYS[0] not in merged:
+            return None
+        least, rank, mean, samples = (merged.pop(key) for key in _KEYS)
+        share = gap(least, mean, samples, len(self._hosts), self._notable)
+        if share or samples > _MAX_SAMPLES:
+            self._samples = self._waits = 0
+        if not share or time.monotonic() < self._named_at.get(rank, -math.inf) + _REPEAT_S:
+            return None
+        self._named_at[rank] = time.monotonic()
+        return Straggler(rank, self._hosts[rank], share * step_s, share)
+
+    def close(self) -> None:
+        self._stopped.set()
+
+    def _sample(self, thread: int, native_id: int) -> None:
+        jitter, taken = random.Random(), 0  # At fixed times we might always see one part of a step.
+        while not self._stopped.is_set():
+            time.sleep(
+                2 * jitter.random() * (_FIRST_PAUSE_S if taken < _FIRST_SAMPLES else _PAUSE_S)
+            )
+            if self.is_stepping:
+                self._waits += waiting.is_held_up(sys._current_frames().get(thread), native_id)
+                self._samples += 1
+                taken += 1

@@ -1,0 +1,107 @@
+"""Checkpoints on a real S3 server: SeaweedFS, on loopback."""
+
+import contextlib
+import json
+import socket
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from jobs import wait_for
+
+import distops
+from distops.checkpoint import object_storage
+
+pytestmark = pytest.mark.cluster
+WEED = Path(sys.prefix) / "seaweedfs/bin/weed"
+
+
+@pytest.fixture
+def bucket(jobs, monkeypatch):
+    import s3fs
+
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(8)]
+        ports = [each.getsockname()[1] for each in sockets]
+    names = [
+        f"{part}.port{kind}"
+        for part in ("s3", "master", "volume", "filer")
+        for kind in ("", ".grpc")
+    ]
+    identity = {"name": "test", "credentials": [{"accessKey": "a", "secretKey": "b"}]}
+    actions = ["Admin", "Read", "Write", "List"]
+    (jobs.folder / "s3.json").write_text(
+        json.dumps({"identities": [{**identity, "actions": actions}]})
+    )
+    (jobs.folder / "data").mkdir()
+    server = jobs.start(
+        *(WEED, "server", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
+        *("-master.volumeSizeLimitMB=64", "-volume.max=32", "-s3.port.iceberg=0", "-dir=data"),
+        *(
+            "-s3.config=s3.json",
+            *(f"-{name}={port}" for name, port in zip(names, ports, strict=True)),
+        ),
+    )
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{ports[0]}")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "a")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "b")
+
+    def is_listening():
+        assert server.process.poll() is None, server.output
+        connections = psutil.Process(server.process.pid).net_connections()
+        return any(each.laddr.port == ports[0] for each in connections)
+
+    try:
+        wait_for(is_listening)
+        store = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
+        store.mkdir("bucket")
+        yield store
+    finally:
+        server.process.kill()
+        server.process.wait()
+
+
+def test_ranks_save_prune_reshard_and_fall_back_on_s3(jobs, bucket, monkeypatch, caplog):
+    script = jobs.script("""
+        import torch, distops
+        from torch.distributed.fsdp import fully_shard
+        with distops.init(seed=0, save_every=1, keep=2, checkpoint_dir="s3://bucket/run") as run:
+            model = fully_shard(torch.nn.Linear(5000, 4000))
+            run.restore({"model": model})
+            assert not run.step or (model.weight.to_local() == run.step).all()
+            for step in run.steps(until=run.step + 2):
+                model.weight.data.fill_(step)
+                run.save({"model": model})
+    """)
+    jobs.launch("-n", 2, script).ends_with(0)
+    assert "resuming after step 2" in jobs.launch("-n", 3, script).ends_with(0).output
+    assert {path.split("/")[2] for path in bucket.find("bucket/run")} == {
+        "step-00000003",
+        "step-00000004",
+    }
+    assert (
+        jobs.start("distops", "ckpt", "verify", "s3://bucket/run").ends_with(0).output.count("ok")
+        == 2
+    )
+
+    bucket.rm_file("bucket/run/step-00000004/rank-00001-0.safetensors")
+    real, requests = type(bucket)._cat_file, []
+
+    async def flaky(self, path, **span):
+        requests.append(span)
+        if len(requests) == 1:
+            raise ConnectionResetError
+        return await real(self, path, **span)
+
+    monkeypatch.setattr(type(bucket), "_cat_file", flaky)
+    monkeypatch.setattr(object_storage, "_PAUSES_S", (0,))
+    assert distops.load("s3://bucket/run", np.zeros(4000, "f4"), key="model.bias").any()
+    assert "trying again" in caplog.text
+    assert "falling back from the damaged step-00000004" in caplog.text
+    assert 0 < sum(span["end"] - span["start"] for span in requests if span) < 100_000
+
+    with pytest.raises(distops.DistopsError, match="cannot save to s3://bucket/run"):
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+        distops.Checkpointer("s3://bucket/run").save(9, {})

@@ -1,0 +1,253 @@
+"""What one process saves and loads."""
+
+import collections
+import math
+import os
+import typing
+
+import jax
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from distops import Checkpointer, DistopsError, PerRank, load
+
+
+def save(directory, state, step=1, metrics=None, **options):
+    with Checkpointer(directory, **options) as checkpoints:
+        checkpoints.save(step, state, metrics=metrics)
+    return directory
+
+
+def folders(directory):
+    return [name.removeprefix("step-").lstrip("0") for name in sorted(os.listdir(directory))]
+
+
+def as_bytes(tensor):
+    return tensor.dtype, tensor.shape, tensor.contiguous().flatten().view(torch.uint8).tolist()
+
+
+keys = st.text(max_size=3) | st.integers() | st.tuples(st.integers(), st.none())
+plain_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary(),
+    lambda items: st.lists(items) | st.tuples(items, items) | st.dictionaries(keys, items),
+    max_leaves=10,
+)
+
+
+@settings(max_examples=40)
+@given(plain_values)
+def test_plain_values_keep_their_types(tmp_path_factory, value):
+    directory = save(tmp_path_factory.mktemp("plain"), {"value": value})
+    assert repr(load(directory, {"value": 0})["value"]) == repr(value)
+
+
+def test_every_kind_of_array_comes_back_bit_for_bit(tmp_path):
+    grid = torch.randn(4, 6)
+    dtypes = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.bool, torch.complex64)
+    tensors = {str(dtype)[6:]: grid.to(dtype) for dtype in dtypes}
+    tensors |= {"zero_d": torch.tensor(3), "empty": torch.ones(0, 2), "view": grid.T[::2]}
+    tensors["large"] = torch.randn(1500, 1000).T
+    others = {
+        "numpy": np.arange(6, dtype=">u2").reshape(2, 3).T,
+        "scalar": np.float32(0.1),
+        "set": {1, 2},
+        "counter": collections.Counter(a=2),
+        "mine": PerRank((math.inf, {3: b"x"})),
+    }
+    save(tmp_path, tensors | others)
+    target = {name: torch.zeros_like(tensor) for name, tensor in tensors.items()}
+    rest = {**dict.fromkeys(others), "numpy": np.zeros((3, 2), "u2"), "mine": PerRank(0)}
+    restored = load(tmp_path, target | rest)
+    stock = load_file(next(tmp_path.glob("*/*.safetensors")))
+    for name, tensor in tensors.items():
+        assert restored[name] is target[name]
+        assert as_bytes(target[name]) == as_bytes(tensor) == as_bytes(stock[name])
+    assert restored.pop("numpy").tolist() == others.pop("numpy").tolist()
+    assert repr([restored[name] for name in others]) == repr(list(others.values()))
+
+
+@pytest.mark.parametrize(
+    ("state", "words"),
+    [
+        ({"a": [0, {"f": object()}]}, r"'a\.1\.f': a object cannot be saved"),
+        ({"a": np.array(["x"])}, "'a': safetensors has no str"),
+        ({"a": torch.ones(2).to_sparse()}, "'a': it is sparse"),
+        ({"a": torch.ones(2, device="meta")}, "'a': it is on the meta device"),
+        ({"a": jax.ShapeDtypeStruct((2,), "float32")}, "'a': it is only a shape"),
+        ({"a.b": np.ones(1), "a": {"b": np.ones(1)}}, r"'a\.b': that key is taken"),
+    ],
+)
+def test_anything_else_is_refused_by_its_path(tmp_path, state, words):
+    with pytest.raises(DistopsError, match=words):
+        save(tmp_path, state)
+    assert not os.listdir(tmp_path)
+
+
+def test_a_mismatch_lists_everything_and_changes_nothing(tmp_path, caplog):
+    save(tmp_path, {name: torch.ones(2) for name in ("good", "shape", "dtype", "extra")})
+    target = {
+        "good": torch.zeros(2),
+        "shape": torch.zeros(3),
+        "dtype": torch.zeros(2).half(),
+        "new": 1,
+    }
+    with pytest.raises(DistopsError) as caught:
+        load(tmp_path, target)
+    assert not target["good"].any()
+    assert load(tmp_path, target, strict=False)["new"] == 1
+    assert target["good"].all()
+    assert not target["shape"].any()
+    for report in (str(caught.value), caplog.text):
+        assert "missing from it: new\n  only in it: extra\n" in report
+        assert "shape is float32 [2] there and float32 [3] here, dtype is float32" in report
+    with pytest.raises(DistopsError, match="no key 'model': it has good"):
+        load(tmp_path, None, key="model")
+
+
+@pytest.mark.parametrize("kind", ["Adam", "Adafactor", "LBFGS", "SGD"])
+def test_objects_go_on_as_if_they_had_never_stopped(tmp_path, kind):
+    def make(seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
+        optimizer = getattr(torch.optim, kind)(model.parameters(), lr=0.1)
+        return {
+            "opt": optimizer,
+            "model": model,
+            "ema": torch.optim.swa_utils.AveragedModel(model),
+            "schedule": torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer),
+            "scaler": torch.amp.GradScaler("cpu", init_scale=2.0 ** (seed + 1)),
+        }
+
+    def train(state):
+        def loss():
+            state["opt"].zero_grad()
+            (value := state["model"](torch.eye(3)).sin().sum()).backward()
+            return value
+
+        state["schedule"].step(state["opt"].step(loss).item())
+        state["ema"].update_parameters(state["model"])
+        tensors = [*state["model"].state_dict().values(), *state["ema"].state_dict().values()]
+        return [*map(as_bytes, tensors), state["schedule"].best, state["scaler"].get_scale()]
+
+    train(first := make(0))
+    save(tmp_path, first)
+    second, alone = load(tmp_path, make(1)), make(2)
+    assert train(first) == train(second)
+    load(tmp_path, alone["opt"], key="opt")  # Without its model, it goes by position.
+    assert len(alone["opt"].state) == len(second["opt"].state)
+
+
+def test_float32_moments_of_bfloat16_weights_are_not_rounded(tmp_path):
+    def make():
+        return torch.optim.SGD([torch.nn.Parameter(torch.ones(2, dtype=torch.bfloat16))])
+
+    optimizer, moments = make(), torch.tensor([1.001, 2.001])
+    optimizer.state[optimizer.param_groups[0]["params"][0]]["momentum_buffer"] = moments
+    (state,) = load(save(tmp_path, optimizer), make()).state.values()
+    assert torch.equal(state["momentum_buffer"], moments)
+
+
+def test_tensors_go_from_torch_into_jax_and_back(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 3)).bfloat16()
+    shapes = {
+        "0": {
+            name: jax.ShapeDtypeStruct(p.shape, "bfloat16")
+            for name, p in model[0].named_parameters()
+        }
+    }
+    tree = load(save(tmp_path / "torch", {"model": model}), shapes, key="model")
+    assert isinstance(tree["0"]["bias"], jax.Array)
+    other = load(
+        save(tmp_path / "jax", tree), torch.nn.Sequential(torch.nn.Linear(2, 3)).bfloat16()
+    )
+    assert torch.equal(other[0].weight, model[0].weight)
+
+
+def test_jax_values_keep_what_jit_can_see_of_them(tmp_path):
+    from flax import nnx
+
+    class Pair(typing.NamedTuple):
+        step: typing.Any
+        weak: typing.Any
+
+    def make(seed, step):
+        layer = nnx.Linear(2, 2, rngs=nnx.Rngs(seed))
+        return {
+            "pair": Pair(step, jax.numpy.asarray(seed + 0.5)),
+            "key": jax.random.key(seed),
+            "nnx": layer,
+        }
+
+    state = make(1, jax.numpy.asarray(7))
+    restored = load(save(tmp_path, state), make(2, 0))
+    assert restored["pair"] == Pair(7, 1.5)
+    assert restored["pair"].weak.weak_type
+    assert not restored["pair"].weak.committed
+    assert restored["key"] == state["key"] == load(tmp_path, None, key="key")
+    assert (restored["nnx"](np.ones(2)) == state["nnx"](np.ones(2))).all()
+
+
+def test_pruning_spares_the_best_and_what_is_not_ours(tmp_path):
+    (tmp_path / "step-00000000").mkdir()
+    (tmp_path / "step-00000000/model.safetensors").touch()
+    with Checkpointer(tmp_path, keep=2, best=("loss", "min")) as checkpoints:
+        assert checkpoints.restore({"n": -1}) == ({"n": -1}, 0)
+        for step, loss in enumerate([3, 1, math.nan, 2, 1], 1):
+            checkpoints.save(step, {"n": step}, metrics={"loss": torch.tensor(loss)})
+            if step == 1:
+                (tmp_path / "step-00000001/notes.txt").touch()
+    assert folders(tmp_path) == ["", "1", "2", "4", "5"]
+    assert os.listdir(tmp_path / "step-00000001") == ["notes.txt"]
+    save(tmp_path, {"n": 6}, 6, keep=1)  # By a script that names no best.
+    assert [load(tmp_path, None, step=step)["n"] for step in ("best", "latest", 2)] == [2, 6, 2]
+    assert load(tmp_path / "step-00000002", None) == {"n": 2}
+    with pytest.raises(DistopsError, match=r"no checkpoint of step 5: it has \[2, 6\]"):
+        load(tmp_path, None, step=5)
+
+
+def test_saving_a_step_again_keeps_the_first_and_a_rollback_becomes_the_latest(tmp_path):
+    for step, value in ((5, "a"), (9, "b"), (5, "c")):
+        save(tmp_path, {"v": value}, step)
+    assert folders(tmp_path) == ["5", "5.1", "9"]
+    assert load(tmp_path, None)["v"] == load(tmp_path, None, step=5)["v"] == "c"
+    assert load(tmp_path / "step-00000005", None)["v"] == "a"
+
+
+def test_the_state_may_change_its_shape_between_saves(tmp_path):
+    with Checkpointer(tmp_path) as checkpoints:
+        for step in (1, 2):
+            checkpoints.save(step, {"history": [np.ones(step)] * step})
+    assert [len(row) for row in load(tmp_path, None)["history"]] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda path: Checkpointer(path, keep=0), "keep=0"),
+        (lambda path: Checkpointer(path, best="loss"), "give a pair"),
+        (lambda path: Checkpointer("ftp://host/x"), "s3:// or gs://"),
+        (lambda path: save(path, {}, step=-1), "step=-1"),
+        (lambda path: save("/proc/checkpoints", {}), "cannot save to /proc/checkpoints"),
+        (lambda path: load(path, {}), "there is no checkpoint"),
+        (lambda path: load(save(path, {}), {}, step="best"), "no best checkpoint"),
+    ],
+)
+def test_bad_arguments_are_explained(tmp_path, call, words):
+    with pytest.raises(DistopsError, match=words):
+        call(tmp_path)
+
+
+@pytest.mark.gpu
+def test_cuda_tensors_are_staged_through_pinned_memory(tmp_path):
+    weight = torch.randn(1000, 1000, device="cuda", dtype=torch.bfloat16)
+    wanted = weight.clone()
+    with Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(1, {"w": weight})
+        weight.zero_()
+        assert torch.frombuffer(checkpoints._saver._files[0].memory, dtype=torch.uint8).is_pinned()
+        checkpoints.restore({"w": weight})
+    assert torch.equal(weight, wanted)
