@@ -64,9 +64,11 @@ class Catalog:
         step, copy = (int(name[1]), int(name[2] or 0)) if name else (0, 0)
         entry = Entry(folder, step, copy, "whole", bytes=sum(max(n, 0) for n in sizes.values()))
         if manifests.NAME not in sizes:
-            if not any(map(_OUR_FILE.fullmatch, sizes)):
+            if sizes and not any(map(_OUR_FILE.fullmatch, sizes)):
                 return None
-            if any(name.startswith(UNFINISHED) for name in sizes):
+            if not sizes and not self.storage.has_folders:
+                return None  # Some object stores go on listing a folder that was emptied.
+            if not sizes or any(name.startswith(UNFINISHED) for name in sizes):
                 return entry._replace(state="unfinished", problem="its save never finished")
         try:
             return _summarised(entry, self._parse(folder, sizes))

@@ -18,6 +18,7 @@ _MAX_PARTS = 9000
 
 
 class ObjectStorage:
+    has_folders = False
     readers = 8
     run_bytes = 32 << 20
 

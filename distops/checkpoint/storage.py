@@ -18,6 +18,7 @@ class Storage(Protocol):
     """Paths are relative to the root, with `/`. Trouble is an OSError."""
 
     root: str
+    has_folders: bool
     readers: int  # How many reads are worth having under way at once.
     run_bytes: int  # How much is worth reading in one.
 
@@ -50,6 +51,7 @@ def open_storage(location: StrPath) -> Storage:
 
 
 class FileStorage:
+    has_folders = True
     readers = 4
     run_bytes = 4 << 20  # So that the checksum finds them still in the cache.
 

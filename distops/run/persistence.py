@@ -87,7 +87,7 @@ class Persistence:
         if self._backend.rank == 0:
             _log.warning(
                 "it was saved on %d ranks (%d data-parallel) and goes on with %d (%d): the state "
-                "is equal, but the random streams are derived anew, so the result is not bit for bit.",
+                "is equal, but the random streams are derived anew, so it is not bit for bit.",
                 *(*sizes, self._backend.size, self._data.size),
             )
 

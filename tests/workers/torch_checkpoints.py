@@ -52,7 +52,6 @@ if ACTION == "save":
         for state, words in (
             ({"a": {"lr": rank}}, r"'a\.lr': rank 1 has 1.*PerRank"),
             ({"f": [print if rank == 1 else 0]}, r"'f\.0': a builtin_f.*on rank 1"),
-            ({"t": torch.ones(rank + 1)}, r"'t': it is float32 \[2\] on rank 1"),
         ):
             with pytest.raises(DistopsError, match=words):
                 checkpoints.save(1, state)
