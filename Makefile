@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 EXTRAS := torch,jax,hf,wandb,s3,gcs,orbax
 
-.PHONY: demo demo-jax test test-cluster lint bench
+.PHONY: demo demo-jax test test-cluster chaos lint bench
 
 demo: $(READY)
 	$(BIN)/distops launch -n 2 examples/gpt2_ddp.py $(ARGS)
@@ -24,6 +24,11 @@ test-cluster: $(READY) .venv/seaweedfs/bin/weed
 .venv/seaweedfs/bin/weed: | $(READY)
 	micromamba create --quiet --yes --prefix $(CURDIR)/.venv/seaweedfs --channel conda-forge seaweedfs
 
+chaos: $(READY)
+	$(BIN)/python tests/chaos.py ddp 50
+	$(BIN)/python tests/chaos.py fsdp 50
+	$(BIN)/python tests/chaos.py jax 30
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -33,7 +38,7 @@ lint: $(READY)
 # An installed package has its bytecode, and the peers are installed packages.
 bench: $(READY)
 	$(BIN)/python -m compileall -q distops
-	for name in $(or $(ONLY),launch metrics checkpoint); do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in $(or $(ONLY),launch metrics checkpoint recovery); do $(BIN)/python benchmarks/$$name.py || exit; done
 
 $(READY): pyproject.toml requirements-dev.txt constraints.txt
 	$(PYTHON) -m venv .venv

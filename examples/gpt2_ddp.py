@@ -15,8 +15,10 @@ LENGTH, BATCH_SIZE = 64, 16
 
 
 def main(config: Config) -> None:
-    with distops.init("torch", seed=0, config=config, trackers=config.trackers) as run:
-        rows = torch.from_numpy(load_rows(config.text, LENGTH))
+    with distops.init(
+        "torch", seed=0, config=config, trackers=config.trackers, save_every=100
+    ) as run:
+        data = run.loader(load_rows(config.text, LENGTH), batch_size=BATCH_SIZE, shuffle=True)
         shape = GPT2Config(
             vocab_size=VOCABULARY, n_positions=LENGTH, n_embd=96, n_layer=2, n_head=4,
             bos_token_id=PADDING, eos_token_id=PADDING, use_cache=False,
@@ -24,11 +26,12 @@ def main(config: Config) -> None:
         model = DistributedDataParallel(GPT2LMHeadModel(shape).to(run.device))
         optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
         run.log_model(model)
+        state = run.restore({"model": model, "optimizer": optimizer})
 
-        for step in run.steps(until=config.steps):
-            if step == config.fail_at and run.world.rank == run.world.size - 1:
+        for rows in run.steps(data, until=config.steps):
+            if run.step == config.fail_at and run.world.rank == run.world.size - 1:
                 raise ValueError("corrupt sample in shard 17")
-            batch = rows[torch.randint(len(rows), (BATCH_SIZE,))].to(run.device)
+            batch = rows.to(run.device)
             logits, targets = model(batch[:, :-1]).logits, batch[:, 1:]
             loss = cross_entropy(logits.transpose(1, 2), targets, ignore_index=PADDING)
             tokens = (targets != PADDING).sum()
@@ -44,6 +47,8 @@ def main(config: Config) -> None:
                     "tokens_per_s": distops.Rate(tokens),
                 }
             )
+            if run.should_save:
+                run.save(state)
         run.log(distops.weight_stats(model, "transformer.wte"))
 
 

@@ -41,29 +41,29 @@ def mean_loss(params: dict, batch: jax.Array) -> jax.Array:
 
 
 @jax.jit(donate_argnums=0)
-def train_step(state: dict, batch: jax.Array) -> tuple[dict, jax.Array, jax.Array]:
+def train_step(state: dict, batch: jax.Array) -> tuple[dict, jax.Array, jax.Array, jax.Array]:
     loss, grads = jax.value_and_grad(mean_loss)(state["params"], batch)
     updates, moments = optimizer.update(grads, state["optimizer"], state["params"])
     state = {"params": optax.apply_updates(state["params"], updates), "optimizer": moments}
-    return state, loss, distops.grad_norm(grads)
+    return state, loss, (batch[:, 1:] != PADDING).sum(), distops.grad_norm(grads)
 
 
 def main(config: Config) -> None:
-    with distops.init("jax", seed=0, config=config, trackers=config.trackers) as run:
-        rows = load_rows(config.text, LENGTH)
+    with distops.init(
+        "jax", seed=0, config=config, trackers=config.trackers, save_every=100
+    ) as run:
         mesh = Mesh(jax.devices(), ("data",))
         by_row = NamedSharding(mesh, PartitionSpec("data"))
         state = jax.jit(new_state, out_shardings=NamedSharding(mesh, PartitionSpec()))()
         run.log_model(state)
+        state = run.restore(state)
+        rows = load_rows(config.text, LENGTH)
+        data = run.loader(rows, batch_size=BATCH_SIZE, shuffle=True, sharding=by_row)
 
-        for step in run.steps(until=config.steps):
-            if step == config.fail_at and run.world.rank == run.world.size - 1:
+        for batch in run.steps(data, until=config.steps):
+            if run.step == config.fail_at and run.world.rank == run.world.size - 1:
                 raise ValueError("corrupt sample in shard 17")
-            batch = rows[np.random.randint(len(rows), size=BATCH_SIZE)]
-            tokens = (batch[:, 1:] != PADDING).sum()
-            state, loss, norm = train_step(
-                state, jax.make_array_from_process_local_data(by_row, batch)
-            )
+            state, loss, tokens, norm = train_step(state, batch)
             run.log(
                 {
                     "loss": distops.Mean(loss, weight=tokens),
@@ -71,6 +71,8 @@ def main(config: Config) -> None:
                     "tokens_per_s": distops.Rate(tokens),
                 }
             )
+            if run.should_save:
+                run.save(state)
         run.log(distops.weight_stats(state, "Embed_0"))
 
 

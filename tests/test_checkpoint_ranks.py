@@ -1,6 +1,5 @@
 """Checkpoints across real ranks."""
 
-import itertools
 import json
 import os
 import re
@@ -53,18 +52,11 @@ def test_any_jax_sharding_loads_any_other_on_any_world_size(jobs):
 
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_kill_at_every_stage_of_a_save_leaves_a_whole_checkpoint(jobs, victim):
-    steps = []
-    for stage in itertools.count(1):
-        job = jobs.launch(
-            *("-n", 2, "--backend", "jax", "--run-dir", "run", WORKERS / "dies_saving.py"),
-            env={"DIE_AT": f"{victim}:{stage}"},
-        )
-        assert job.code in (0, 137), job.output
-        assert "damaged" not in job.output
-        steps.append(int(re.search(r"restored (\d+)", job.output)[1]))
-        if job.code == 0:
-            break
-    assert stage > (10 if victim == 0 else 3)
+    flags = ("-n", 2, "--preload", "torch", "--max-restarts", 50)
+    job = jobs.launch(*flags, WORKERS / "dies_saving.py", env={"VICTIM": str(victim)}).ends_with(0)
+    assert "damaged" not in job.output
+    steps = [int(step) for step in re.findall(r"restored (\d+)", job.output)]
+    assert len(steps) > (10 if victim == 0 else 3)
     assert steps == sorted(steps)
     assert 0 not in steps[1:]
     (only,) = (jobs.folder / "checkpoints").iterdir()

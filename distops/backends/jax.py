@@ -44,6 +44,7 @@ class JaxBackend:
 
     def barrier(self) -> None:
         if self.size > 1:
+            frameworks.note_host_collective()
             _client().wait_at_barrier(f"distops/{next(self._calls)}", _TIMEOUT_MS)
 
     def all_reduce(self, values: np.ndarray, operation: str) -> np.ndarray:
@@ -52,6 +53,7 @@ class JaxBackend:
         if self._hosts is None:
             rows = [np.frombuffer(data) for data in self.all_gather(values.tobytes())]
             return np.asarray(getattr(np, operation)(rows, axis=0))
+        frameworks.note_host_collective()
         # Few lengths, since each is compiled.
         padded = np.zeros((1, max(256, 1 << (len(values) - 1).bit_length())))
         padded[0, : len(values)] = values

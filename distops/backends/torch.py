@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from distops.backends.protocol import BARRIER_TIMEOUT_S, check_world
+from distops.core import frameworks
 from distops.core.errors import DistopsError
 from distops.core.ranks import World, world
 from distops.core.rendezvous import await_listener, meeting_point
@@ -86,6 +87,7 @@ class TorchBackend:
 
     def _group(self) -> Any:
         """Not registered with torch, so it works before the script's own group and after it."""
+        frameworks.note_host_collective()
         if self._host_group is None:
             place = world()
             store = dist.group.WORLD.get_group_store() if dist.is_initialized() else _store(place)

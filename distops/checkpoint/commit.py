@@ -54,6 +54,10 @@ class Commit(threading.Thread):
         except Exception as error:
             self._fail(error)
 
+    def finish(self, timeout_s: float | None = None) -> None:
+        """The probe knows this wait by its name, and does not take it for a hang."""
+        self.join(timeout_s)
+
     def _fail(self, error: Exception) -> None:
         self.error = self.error or f"rank {self._backend.rank}: {_describe(error)}"
         _log.error("saving %s failed: %s", self.order.folder, _describe(error))

@@ -103,7 +103,7 @@ class Saver:
         """Collective. Raises on every rank if the last save has failed on any."""
         if self._commit is None:
             return
-        self._commit.join()
+        self._commit.finish()
         commit, self._commit = self._commit, None
         atexit.unregister(self._finish_at_exit)
         self._backend.barrier()  # Which outwaits a slow disk.
@@ -165,7 +165,7 @@ class Saver:
 
     def _finish_at_exit(self) -> None:
         if self._commit is not None:
-            self._commit.join(_AFTER_FAILURE_S if probe.exit_code() else None)
+            self._commit.finish(_AFTER_FAILURE_S if probe.exit_code() else None)
 
 
 def check_policy(keep: int | None, best: Best | None) -> tuple[int | None, Best | None]:

@@ -39,6 +39,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.usage = "distops launch [flags] script.py [arguments]"
     switch = {"action": "store_true"}
+    time = {"type": parsing.seconds, "metavar": "TIME"}
     for names, options, text in (
         ("-n --nproc-per-node", {"default": "1", "metavar": "N"}, "a number, auto, cpu or gpu"),
         ("-m --module", switch, "run a module, as `python -m` does"),
@@ -52,8 +53,22 @@ def make_parser() -> argparse.ArgumentParser:
         ),
         (
             "--grace --shutdown-timeout",
-            {"type": parsing.seconds, "metavar": "TIME", "default": _default_grace()},
+            {**time, "default": _default_grace()},
             "from SIGTERM to SIGKILL (default: 2s)",
+        ),
+        ("--max-restarts", {"type": _count, "default": 0, "metavar": "N"}, "after a failure"),
+        (
+            "--preload",
+            {"type": _modules, "default": (), "metavar": "MODULES"},
+            "import these once, such as torch,transformers, and fork the ranks",
+        ),
+        ("--preempt-grace", time, "how long the job has to save when told to stop (default: 2m)"),
+        ("--hang-timeout", time, "end or restart a job that makes no progress for this long"),
+        ("--hang-warning", {**time, "default": "5m"}, "report who waits for whom (default: 5m)"),
+        (
+            "--startup-timeout",
+            time,
+            "both of these, during start-up and compilation (default: 30m)",
         ),
         ("--oversubscribe", switch, "allow more ranks than GPUs"),
         ("--dry-run", switch, "print the plan and start nothing"),
@@ -102,6 +117,12 @@ def _make_job(arguments: argparse.Namespace) -> Job:
         run_id=arguments.rdzv_id or os.urandom(8).hex(),
         run_dir=arguments.run_dir,
         grace_s=arguments.grace,
+        preempt_grace_s=arguments.preempt_grace,
+        max_restarts=arguments.max_restarts,
+        preload=arguments.preload,
+        hang_warning_s=arguments.hang_warning or None,
+        hang_timeout_s=arguments.hang_timeout or None,
+        startup_timeout_s=arguments.startup_timeout,
         console_ranks=arguments.console_ranks,
         stop_signals=arguments.signals_to_handle,
     )
@@ -124,6 +145,16 @@ def _print_plan(job: Job) -> None:
 
 def _default_grace() -> str:
     return os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "2")
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and len(text) < 10):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0")
+    return int(text)
+
+
+def _modules(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(",") if name.strip())
 
 
 def _port(text: str) -> int | None:

@@ -11,6 +11,8 @@ from distops.core.errors import DistopsError
 # Only the command that is run gets imported.
 _COMMANDS = {
     "launch": "start a job's ranks, log them, and clean up after them",
+    "stacks": "show where each rank of a live job is",
+    "stop": "have a live job save and stop",
     "ckpt": "list, inspect, verify, export and import checkpoints",
 }
 _USAGE_CODE = 2

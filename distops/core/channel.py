@@ -11,8 +11,6 @@ import marshal
 import os
 import sys
 
-from distops.core import variables
-
 TYPE_CHECKING = False  # See `distops.core.boot`.
 if TYPE_CHECKING:
     from typing import Any
@@ -55,9 +53,4 @@ def receive(link: Link) -> tuple[Message | None, list[int]]:
 
 
 def new_address() -> str:
-    return f"distops-{os.getpid()}-{os.urandom(12).hex()}"
-
-
-def supervisor_pid() -> int | None:
-    address = os.environ.get(variables.SUPERVISOR)
-    return int(address.split("-")[1]) if address else None
+    return f"distops-{os.urandom(12).hex()}"

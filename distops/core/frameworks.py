@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 else:
     import _signal as signal
 
-_jax_calls = 0
+_jax_calls = _host_collectives = 0
 
 
 def torch_group() -> Any:
@@ -55,7 +55,7 @@ def swallows_sigterm() -> bool:
 
 def count_collectives() -> dict[str, int]:
     """How many this rank has begun, by process group. For JAX, its calls of jitted functions."""
-    counts = {}
+    counts = {"distops": _host_collectives}
     registry = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
     for group, name in list(getattr(registry, "pg_names", {}).items()):
         try:
@@ -64,8 +64,15 @@ def count_collectives() -> dict[str, int]:
             continue  # Not every transport counts.
     if jax_cluster() is not None or jax_platforms():
         _count_jax_calls()
-        counts["jax"] = _jax_calls
+        # The hook misses a function's first call.
+        clients = list(jax_platforms().values())
+        counts["jax"] = _jax_calls + bool(_jax_calls or any(c.live_executables() for c in clients))
     return counts
+
+
+def note_host_collective() -> None:
+    global _host_collectives
+    _host_collectives += 1
 
 
 def _count_jax_calls() -> None:

@@ -7,6 +7,7 @@ waits in a collective. Without a supervisor every function here does nothing.
 from __future__ import annotations
 
 import _thread
+import faulthandler
 import mmap
 import os
 import sys
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 else:
     import _signal as signal
+
+DUMP_SIGNAL = 62  # A real-time signal, which is sent to the probe's thread alone.
 
 
 class _Probe:
@@ -46,13 +49,17 @@ class _Probe:
             fd = os.memfd_create("distops-step")
             os.ftruncate(fd, 8)
             self._step = memoryview(mmap.mmap(fd, 8)).cast("q")
-            self.send("step_counter", {}, (fd,))
+            self._step[0] = step
+            self.send("step_counter", {"first": step}, (fd,))
             os.close(fd)
         self._step[0] = step
 
     def watch(self) -> None:
         self.is_watching = True
-        self.send("hello", {})
+        # This needs no GIL, so it tells where a rank is that cannot answer.
+        dump = os.memfd_create("distops-stacks")
+        faulthandler.register(DUMP_SIGNAL, dump)
+        self.send("hello", {"pid": os.getpid(), "main_thread": self._main_thread}, (dump,))
         # The thread inherits the mask, so signals keep going where the script expects them.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
@@ -64,20 +71,31 @@ class _Probe:
         self._link.close()
 
     def _answer(self) -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [DUMP_SIGNAL])
+        self.send("thread", {"id": _thread.get_native_id()})
         try:
-            while (question := channel.receive(self._link)[0]) is not None:
-                if "farewell" in question:
-                    # A script that handles the signal itself may have more to log.
-                    signum = question.get("signal")
-                    if not signum or signal.getsignal(signum) == signal.SIG_DFL:
-                        say_farewell(question["farewell"])
-                    self.send("farewells", {"count": 0})
-                if question.get("stop") and frameworks.swallows_sigterm():
-                    # With a peer gone there is nothing that JAX could do with its grace.
-                    os.kill(os.getpid(), signal.SIGKILL)
-                self.send("status", self._status(question))
+            while (message := channel.receive(self._link)[0]) is not None:
+                if "closely" in message:
+                    self.send("status", self._status(message))
+                else:
+                    self._obey(message)
         except OSError:
             return  # The script closed our socket. Its exit code and its log still speak for it.
+
+    def _obey(self, order: Message) -> None:
+        if "preempt" in order and _signals_are_ours is not None:
+            os.kill(os.getpid(), order["preempt"])
+        elif "farewell" in order:
+            # A script that handles the signal itself may have more to log.
+            signum = order["signal"]
+            if not signum or _signals_are_ours or signal.getsignal(signum) == signal.SIG_DFL:
+                say_farewell(order["farewell"])
+            self.send("farewells", {"count": 0})
+        elif "stop" in order and (
+            _signals_are_ours or (order["failed"] and frameworks.swallows_sigterm())
+        ):
+            # A run, and JAX, would take SIGTERM as a request to save, for which it is too late.
+            os.kill(os.getpid(), signal.SIGKILL)
 
     def _status(self, question: Message) -> Message:
         main = self._main_thread
@@ -88,9 +106,13 @@ class _Probe:
             "cpu_s": time.process_time(),
             "is_leaving": waiting.is_leaving(frame),
             "left_group": self._has_joined and not is_joined,
+            "counts": frameworks.count_collectives(),
+            "stack": waiting.stack_of(frame),
+            "is_slow_work": waiting.is_slow_work(frame),
         }
-        if question.get("peer_left"):
+        if question["closely"]:
             status["waits_for_peers"] = waiting.needs_every_rank(frame)
+            status["is_waiting"] = status["waits_for_peers"] or waiting.is_in_collective(frame)
         if question.get("failing") and (error := _exception_in_flight(main)) is not None:
             status["unwinding"] = describe(error)
         return status
@@ -99,6 +121,7 @@ class _Probe:
 _probe: _Probe | None = None
 _farewells: list[Callable[[int], object]] = []
 _exit_code: int | None = None
+_signals_are_ours: bool | None = None
 
 
 def attach(*, hook_exceptions: bool = True) -> None:
@@ -155,6 +178,13 @@ def say_farewell(code: int) -> None:
     _exit_code = code
     for farewell in _farewells[::-1]:
         farewell(code)
+
+
+def report_run(*, is_open: bool, has_own_handler: bool = False) -> None:
+    """While a run is open it saves on a signal, and calls any handler of the script's own."""
+    global _signals_are_ours
+    _signals_are_ours = not has_own_handler if is_open else None
+    report("run", {"is_open": is_open})
 
 
 def report_step(step: int) -> None:

@@ -1,5 +1,6 @@
 """One object owns every path of a run."""
 
+import contextlib
 import errno
 import fcntl
 import itertools
@@ -48,7 +49,9 @@ class RunDir:
         return cls(named or os.environ.get(variables.RUN_DIR) or _new_name(program))
 
     @classmethod
-    def make(cls, named: StrPath | None, program: str, *, claim: bool = False) -> "RunDir":
+    def make(
+        cls, named: StrPath | None, program: str, *, claim: bool = False, address: str = ""
+    ) -> "RunDir":
         """Make or reopen the directory. A job claims it, and holds it for as long as it lives."""
         named = named or os.environ.get(variables.RUN_DIR)
         run_dir = cls(named or _new_name(program))
@@ -60,7 +63,7 @@ class RunDir:
                 if not os.access(folder, os.W_OK | os.X_OK):
                     raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
             if claim:
-                run_dir._take_lock()
+                run_dir._take_lock(address)
         except OSError as error:
             raise DistopsError(
                 f"cannot write to the run directory {run_dir.path} ({error.strerror}): name "
@@ -70,30 +73,48 @@ class RunDir:
             run_dir._become_latest()
         return run_dir
 
+    def is_claimed(self) -> bool:
+        try:
+            with (self.path / ".lock").open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def holder(self) -> dict[str, Any]:
+        """The pid and host of the job that claimed it last, and its supervisor's address."""
+        try:
+            return dict(json.loads((self.path / ".lock").read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}  # It is being written.
+
     def release(self) -> None:
         if self._lock is not None:
             fcntl.flock(self._lock, fcntl.LOCK_UN)  # Forked children hold copies of the descriptor.
             os.close(self._lock)
             self._lock = None
 
-    def _take_lock(self) -> None:
+    def _take_lock(self, address: str) -> None:
         fd = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _lock_exclusively(fd)
         except BlockingIOError:
-            holder = os.read(fd, 200).decode(errors="replace").strip() or "just starting"
             os.close(fd)
+            holder = self.holder()
+            who = f"pid {holder.get('pid')} on {holder.get('host')}" if holder else "just starting"
             raise DistopsError(
-                f"the run directory {self.path} is in use by a live job ({holder}): wait for it, "
-                "end it, or name another directory."
+                f"the run directory {self.path} is in use by a live job ({who}): wait for it, end "
+                "it, or name another directory."
             ) from None
         except OSError as error:
             os.close(fd)
             _warn(f"cannot lock {self.path} ({error.strerror}); a second job would not be noticed")
             return
         self._lock = fd
+        holder = {"pid": os.getpid(), "host": os.uname().nodename}
         os.ftruncate(fd, 0)
-        os.write(fd, f"pid {os.getpid()} on {os.uname().nodename}\n".encode())
+        with contextlib.suppress(OSError):  # On a full disk the lock holds all the same.
+            os.write(fd, json.dumps({**holder, "address": address} if address else holder).encode())
 
     def _become_latest(self) -> None:
         link = self.path.with_name(f".latest-{os.getpid()}")
@@ -103,6 +124,14 @@ class RunDir:
         except OSError as error:
             link.unlink(missing_ok=True)
             _warn(f"cannot point {_RUNS / 'latest'} at this run ({error.strerror})")
+
+
+def _lock_exclusively(fd: int) -> None:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        time.sleep(0.05)  # `is_claimed` holds the lock for an instant.
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def log_name(rank: int) -> str:

@@ -22,6 +22,22 @@ if TYPE_CHECKING:
 
 def run(arguments: list[str]) -> None:
     """`arguments` is what follows `python`: `script.py ...` or `-m module ...`."""
+    ending: dict[str, Any] = {}
+
+    @atexit.register  # The first to be registered is the last to run.
+    def report_wound_up() -> None:
+        # Unloading torch takes most of a second, which a failed job need not wait for.
+        if ending.get("code") and os.getpid() == pid:
+            _flush_open_files()
+            probe.report("wound_up", {})
+
+    if variables.FORK_SERVER in os.environ:
+        from distops.core import fork_server
+
+        sys.argv = arguments
+        is_module = arguments[0] == "-m"
+        folder = os.getcwd() if is_module else os.path.dirname(os.path.realpath(arguments[0]))
+        arguments = fork_server.serve(folder)
     pid = os.getpid()
     faulthandler.enable()
     probe.attach(hook_exceptions=False)
@@ -29,8 +45,6 @@ def run(arguments: list[str]) -> None:
         from distops.core import jax_discovery
 
         jax_discovery.install()
-
-    ending: dict[str, Any] = {}
 
     def report(error: BaseException) -> None:
         if os.getpid() != pid:  # A child that the script forked unwinds through here too.
@@ -41,13 +55,6 @@ def run(arguments: list[str]) -> None:
             print(f"distops: cannot describe how this rank ended: {problem!r}", file=sys.stderr)
             ending.update(kind="exception", code=1, message=type(error).__name__)
         probe.report("ending", ending)
-
-    @atexit.register  # The first to be registered is the last to run.
-    def report_wound_up() -> None:
-        # Unloading torch takes most of a second, which a failed job need not wait for.
-        if os.getpid() == pid and ending.get("code"):
-            _flush_open_files()
-            probe.report("wound_up", {})
 
     try:
         _execute(arguments)

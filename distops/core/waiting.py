@@ -23,6 +23,7 @@ _NEEDS_EVERY_RANK = (
     ("distops/backends/jax.py", "all_reduce"),
 )
 _JAX_EXIT_BARRIER = (("jax/_src/distributed.py", "shutdown"),)
+_STORAGE_WAITS = (("checkpoint/reader.py", "read"), ("checkpoint/commit.py", "finish"))
 _COMPILERS = (
     *("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py"),
     *("torch/_inductor/async_compile.py", "torch/utils/cpp_extension.py", "/triton/compiler/"),
@@ -48,6 +49,8 @@ def stack_of(frame: FrameType | None) -> list[tuple[str, int, str]]:
     """File, line and function of the innermost frames, outermost first."""
     frames: list[tuple[str, int, str]] = []
     while frame is not None and len(frames) < _MAX_FRAMES:
+        if frame.f_code.co_filename.endswith("distops/core/script.py"):
+            break
         frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
         frame = frame.f_back
     return frames[::-1]
@@ -58,7 +61,10 @@ def is_leaving(frame: FrameType | None) -> bool:
     return _is_inside(frame, _JAX_EXIT_BARRIER)
 
 
-def is_compiling(frame: FrameType | None) -> bool:
+def is_slow_work(frame: FrameType | None) -> bool:
+    """Compiling, or reading or writing a checkpoint, which may take long and show nothing."""
+    if _is_inside(frame, _STORAGE_WAITS):
+        return True
     while frame is not None:
         if any(part in frame.f_code.co_filename for part in _COMPILERS):
             return True

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distops.core import channel
+from distops.core import variables
 from distops.determinism import streams
 
 Collate = Callable[[list[Any]], Any]
@@ -68,9 +68,10 @@ class WorkerStart(NamedTuple):
 
 
 def _obey_only_the_job(parent: int) -> None:
+    supervisor = int(os.environ.get(variables.SUPERVISOR_PID, parent))
     while os.getppid() == parent:
         received = signal.sigtimedwait(_STOP_SIGNALS, 1.0)
-        is_ours = received and received.si_pid in (parent, channel.supervisor_pid())
+        is_ours = received and received.si_pid in (parent, supervisor)
         if received and is_ours and received.si_signo == signal.SIGTERM:
             break
     os._exit(0)

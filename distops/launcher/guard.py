@@ -10,7 +10,7 @@ import sys
 import traceback
 from collections.abc import Callable, Collection
 
-from distops.launcher import prctl
+from distops.core import prctl
 from distops.launcher.wording import signal_name
 
 

@@ -14,7 +14,8 @@ from distops.core.extras import check_installed
 
 LOOPBACK = "127.0.0.1"
 MAX_LOCAL_RANKS = 1024
-_FILES_PER_RANK, _SPARE_FILES = 5, 32  # Two pipes, a log, a socket and a step counter.
+_FILES_PER_RANK, _SPARE_FILES = 6, 32  # Two pipes, a log, a socket, a step counter and stacks.
+PREEMPT_GRACE_S = 120.0
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -32,6 +33,12 @@ class Job(NamedTuple):
     run_id: str = "none"
     run_dir: str | None = None
     grace_s: float = 2.0
+    preempt_grace_s: float | None = None  # By default only a run gets more than the grace.
+    max_restarts: int = 0
+    preload: tuple[str, ...] = ()
+    hang_warning_s: float | None = 300.0
+    hang_timeout_s: float | None = None
+    startup_timeout_s: float | None = None
     console_ranks: frozenset[int] | None = None  # None shows them all.
     stop_signals: tuple[signal.Signals, ...] = STOP_SIGNALS
 
@@ -65,6 +72,13 @@ def check(job: Job, *, may_share_gpus: bool) -> None:
             f"{job.gpus} GPUs cannot be divided evenly among {job.ranks} JAX processes: change -n, "
             "or name fewer GPUs in CUDA_VISIBLE_DEVICES."
         )
+    if job.preload and job.mode == "executable":
+        raise DistopsError(
+            "--preload needs a Python script or module: leave out it or --no-python."
+        )
+    for name in job.preload if job.python == sys.executable else ():
+        if not (_may_be_a_module(name) or _may_be_a_module(name, os.path.dirname(job.program))):
+            raise DistopsError(f"--preload names {name!r}, which is not installed: correct it.")
     _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     if (files := job.ranks * _FILES_PER_RANK + _SPARE_FILES) > limit:
         raise DistopsError(
@@ -102,12 +116,12 @@ def _check_program(job: Job) -> None:
         raise DistopsError(f"the script {job.program!r} cannot be read: check its permissions.")
 
 
-def _may_be_a_module(name: str) -> bool:
+def _may_be_a_module(name: str, folder: str = "") -> bool:
     """Looks without importing, since a package's `__init__` may start a framework."""
     top, *parts = name.split(".")
     if not top or not all(parts):
         return False
-    spec = PathFinder.find_spec(top, [os.getcwd()])
+    spec = PathFinder.find_spec(top, [folder or os.getcwd()])
     if spec is None or spec.origin is None:
         # A bare folder here, such as `wandb/`, yields to a package further down the path.
         installed = find_spec(top)

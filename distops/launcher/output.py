@@ -28,8 +28,10 @@ class RankOutput:
         self._hidden: set[bytes] = set()
         self._is_muted = False
         self.is_job_failing = False
+        self.bytes_read = 0
 
     def feed(self, fd: int, data: bytes) -> None:
+        self.bytes_read += len(data)
         self._pass_on(fd, self._splitters[fd].feed(data))
 
     def tick(self) -> None:

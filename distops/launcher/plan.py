@@ -17,9 +17,20 @@ class RankPlan(NamedTuple):
     command: tuple[str, ...]
     variables: dict[str, str]  # On top of the launcher's own environment.
 
+    @property
+    def script_arguments(self) -> tuple[str, ...]:
+        """What would follow a plain `python`."""
+        return self.command[3:]
+
 
 def make_plan(
-    job: Job, run_dir: RunDir, environ: Mapping[str, str], *, port: int, attempt: int
+    job: Job,
+    run_dir: RunDir,
+    environ: Mapping[str, str],
+    *,
+    port: int,
+    attempt: int,
+    restarts: int = 0,
 ) -> list[RankPlan]:
     size = str(job.ranks)
     shared = {
@@ -31,8 +42,8 @@ def make_plan(
         "MASTER_ADDR": job.master_addr,
         "MASTER_PORT": str(port),
         "TORCHELASTIC_RUN_ID": job.run_id,
-        "TORCHELASTIC_RESTART_COUNT": "0",
-        "TORCHELASTIC_MAX_RESTARTS": "0",
+        "TORCHELASTIC_RESTART_COUNT": str(restarts),
+        "TORCHELASTIC_MAX_RESTARTS": str(job.max_restarts),
         "TORCHELASTIC_USE_AGENT_STORE": "False",  # Rank 0 hosts the store.
         variables.RUN_DIR: str(run_dir.path),
         variables.ATTEMPT: str(attempt),

@@ -1,20 +1,20 @@
 """All that the supervisor knows about one rank."""
 
-import json
 import os
-import signal
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
 from distops.core.channel import Message
-from distops.core.failures import LOST_PEER
-from distops.launcher import tracebacks
+from distops.launcher.dumps import Dumps, is_stopped
+from distops.launcher.last_words import last_words
 from distops.launcher.output import RankOutput
+from distops.launcher.stuck import View
 from distops.launcher.verdict import Ending
 
 _IDLE_SHARE = 0.05  # Of one core. Heartbeats and the probe use far less, and any work far more.
+_SILENT_S = 0.8  # A probe is asked four times a second.
 _REPORTED_FIELDS = ("kind", "code", "message", "traceback", "lost_peer")
 
 
@@ -32,6 +32,10 @@ class Rank:
         self._ending: Ending | None = None
         self._status_at = time.monotonic()
         self._step_counter: int | None = None
+        self._dumps: Dumps | None = None  # Once a probe has said hello.
+        self.first_step: int | None = None
+        self.has_run = self.saves_on_signal = False
+        self.stop_request: int | None = None  # A signal that its run received.
 
     @property
     def is_alive(self) -> bool:
@@ -42,8 +46,9 @@ class Rank:
         return not self.is_alive or self._is_wound_up or bool(self.status.get("is_leaving"))
 
     @property
-    def owes_farewell(self) -> bool:
-        return self.is_alive and self._farewells > 0
+    def counts(self) -> dict[str, int]:
+        counts: dict[str, int] = self.status.get("counts", {})
+        return counts
 
     @property
     def step(self) -> int | None:
@@ -51,15 +56,43 @@ class Rank:
             return None
         return int.from_bytes(os.pread(self._step_counter, 8, 0), sys.byteorder)
 
+    def silence(self, now: float) -> str:
+        """Why its probe does not answer: "stopped" or "gil". Empty where it does."""
+        if self._dumps is None or self.has_left or now - self._status_at < _SILENT_S:
+            return ""
+        return "stopped" if is_stopped(self._dumps.pid) else "gil"
+
+    @property
+    def owes_farewell(self) -> bool:
+        can_answer = self.is_alive and self._dumps is not None and not is_stopped(self._dumps.pid)
+        return can_answer and self._farewells > 0
+
+    def ask_for_dump(self, now: float) -> bool:
+        return self._dumps is not None and self.silence(now) == "gil" and self._dumps.ask()
+
+    def has_dumped(self) -> bool:
+        return self._dumps is not None and bool(self._dumps.main_stack())
+
+    def view(self, now: float) -> View:
+        if self.has_left:
+            return View(self.number, state="left")
+        if self._dumps is None:
+            return View(self.number, state="stopped" if is_stopped(self.pid) else "unprobed")
+        state = self.silence(now)
+        stack = (state == "gil" and self._dumps.main_stack()) or self.status.get("stack", ())
+        return View(
+            self.number, tuple(stack), self.counts, bool(self.status.get("is_waiting")), state
+        )
+
     def ending(self) -> Ending | None:
         """What the rank said or its exit showed; failing that, what it was last seen doing."""
         if self._ending is not None:
             return self._ending
         if unwinding := self.status.get("unwinding"):
             fields = {name: unwinding[name] for name in _REPORTED_FIELDS if name in unwinding}
-            return self._make_ending(**fields, is_certain=False)
+            return self.make_ending(**fields, is_certain=False)
         if self.status.get("left_group") or self.status.get("is_leaving"):
-            return self._make_ending(kind="exit", code=0, is_certain=False)
+            return self.make_ending(kind="exit", code=0, is_certain=False)
         return None
 
     def receive(self, message: Message, fds: list[int]) -> None:
@@ -67,7 +100,7 @@ class Rank:
         match message["type"]:
             case "ending":
                 fields = {name: message[name] for name in _REPORTED_FIELDS if name in message}
-                ending = self._make_ending(**fields)
+                ending = self.make_ending(**fields)
                 if ending.kind != "exit":
                     self.output.hide(ending.traceback)
                 if ending.kind != "exception":
@@ -80,8 +113,16 @@ class Rank:
             case "wound_up":
                 self._is_wound_up = True
             case "step_counter":
-                self.close_step_counter()
-                self._step_counter = fds[0]
+                self._step_counter, self.first_step = fds[0], message["first"]
+            case "hello" if self._dumps is None:
+                self._dumps = Dumps(message["pid"], message["main_thread"], fds[0])
+                self._status_at = now
+            case "thread" if self._dumps is not None:
+                self._dumps.probe_thread = message["id"]
+            case "run":
+                self.has_run, self.saves_on_signal = True, message["is_open"]
+            case "stop_requested":
+                self.stop_request = message["signal"]
             case "status" if not self.is_being_stopped:
                 used_s = message["cpu_s"] - self.status.get("cpu_s", 0.0)
                 self.is_idle = used_s <= _IDLE_SHARE * (now - self._status_at)
@@ -90,18 +131,26 @@ class Rank:
     def exited(self, returncode: int) -> None:
         self.returncode = returncode
         self.hook_done_at = self.hook_done_at or time.monotonic()
-        if self._ending is not None and self._ending.is_failure:
+        self.saves_on_signal = False
+        if self._ending is not None and (self._ending.is_failure or self._ending.code):
             if returncode > 0 and self._ending.kind == "exception" and not self.is_being_stopped:
                 self._ending = self._ending._replace(code=returncode)  # The hook may choose it.
         elif returncode == 0:
-            self._record(self._make_ending(kind="exit", code=0))
+            self._record(self.make_ending(kind="exit", code=0))
         else:
-            self._record(self._read_last_words(returncode))
+            self._record(
+                self.make_ending(
+                    **last_words(returncode, self.output.stderr_tail(), self._error_file)
+                )
+            )
 
-    def close_step_counter(self) -> None:
+    def close(self) -> None:
+        self.output.close()
         if self._step_counter is not None:
             os.close(self._step_counter)
             self._step_counter = None
+        if self._dumps is not None:
+            self._dumps.close()
 
     def _record(self, ending: Ending) -> None:
         if self.is_being_stopped:
@@ -109,38 +158,6 @@ class Rank:
         if self._ending is None or (ending.is_failure and not self._ending.is_failure):
             self._ending = ending
 
-    def _read_last_words(self, returncode: int) -> Ending:
-        """For a rank that could not report: it crashed, called `os._exit`, or has no probe."""
-        log = self.output.stderr_tail()
-        traceback, message = "", ""
-        if returncode > 0:
-            traceback, message = tracebacks.last_traceback(log)
-            traceback, message = self._read_error_file() or (traceback, message)
-        kind = "signal" if returncode < 0 else "exception" if traceback else "exit"
-        traceback = traceback or tracebacks.fatal_stack(log)
-        before_dump = log.rpartition("Fatal Python error:")[0] or log
-        last_lines = before_dump.strip().splitlines()[-60:]
-        # Frameworks abort when they lose a peer. Any other signal is the rank's own misfortune.
-        may_be_victim = returncode > 0 or -returncode == signal.SIGABRT
-        evidence = traceback if kind == "exception" else "\n".join(last_lines)
-        if may_be_victim and not message and last_lines:
-            message = "\n".join(["its last lines on stderr:", *last_lines[-4:]])
-        return self._make_ending(
-            kind=kind,
-            code=returncode if returncode > 0 else 128 - returncode,
-            message=message,
-            traceback=traceback,
-            lost_peer=may_be_victim and bool(LOST_PEER.search(evidence)),
-        )
-
-    def _read_error_file(self) -> tuple[str, str] | None:
-        """What torch's `@record` wrote."""
-        try:
-            error = json.loads(self._error_file.read_bytes())["message"]
-            return str(error["extraInfo"]["py_callstack"]), str(error["message"])
-        except (OSError, ValueError, LookupError, TypeError):
-            return None  # Few programs write one.
-
-    def _make_ending(self, **fields: Any) -> Ending:
+    def make_ending(self, **fields: Any) -> Ending:
         place = {"host": os.uname().nodename, "pid": self.pid, "step": self.step}
         return Ending(self.number, at=time.monotonic(), **place, **fields)  # type: ignore[arg-type]

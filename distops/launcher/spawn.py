@@ -6,10 +6,10 @@ import os
 import resource
 import subprocess
 from contextlib import suppress
+from typing import NamedTuple
 
-from distops.core import capture, variables
+from distops.core import capture, prctl, variables
 from distops.core.errors import DistopsError
-from distops.launcher import prctl
 from distops.launcher.console import STDERR, STDOUT
 from distops.launcher.plan import RankPlan
 
@@ -24,24 +24,37 @@ def raise_file_limit() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def spawn(plan: RankPlan, supervisor_address: str) -> tuple[int, dict[int, int]]:
-    """The pid, and the pipes that carry the rank's STDOUT and STDERR."""
-    pipes: dict[int, tuple[int, int]] = {}
+class Started(NamedTuple):
+    pid: int
+    pipes: dict[int, int]  # Those that carry its STDOUT and its STDERR.
+
+
+def spawn(plan: RankPlan, address: str) -> Started:
+    (out, their_out), (err, their_err) = make_pipe(), make_pipe()
+    pid = spawn_process(plan, wiring(address, their_err), their_out, their_err)
+    os.close(their_out)
+    os.close(their_err)
+    return Started(pid, {STDOUT: out, STDERR: err})
+
+
+def wiring(address: str, stderr: int) -> dict[str, str]:
+    """The variables that tie a rank to its supervisor."""
+    return {
+        variables.TERMINAL: "1" if os.isatty(STDERR) else "",
+        variables.SUPERVISOR: address,
+        variables.SUPERVISOR_PID: str(os.getpid()),
+        variables.STDERR_PIPE: capture.identify(stderr),
+    }
+
+
+def spawn_process(plan: RankPlan, added: dict[str, str], stdout: int, stderr: int) -> int:
     try:
-        for fd in (STDOUT, STDERR):
-            pipes[fd] = _pipe()
         process = subprocess.Popen(
             plan.command,
-            env={
-                **os.environ,
-                **plan.variables,
-                variables.TERMINAL: "1" if os.isatty(STDERR) else "",
-                variables.SUPERVISOR: supervisor_address,
-                variables.STDERR_PIPE: capture.identify(pipes[STDERR][1]),
-            },
+            env={**os.environ, **plan.variables, **added},
             stdin=None if plan.rank == 0 else subprocess.DEVNULL,
-            stdout=pipes[STDOUT][1],
-            stderr=pipes[STDERR][1],
+            stdout=stdout,
+            stderr=stderr,
             close_fds=False,  # Ours close on exec; the shell's, as in `<(command)`, must not.
             start_new_session=True,
             preexec_fn=functools.partial(_prepare_child, os.getpid()),  # noqa: PLW1509
@@ -51,11 +64,8 @@ def spawn(plan: RankPlan, supervisor_address: str) -> tuple[int, dict[int, int]]
             f"cannot start {plan.command[0]!r} as rank {plan.rank} ({error.strerror}): check its "
             "#! line, and the limits that `ulimit -a` shows."
         ) from error
-    finally:
-        for _, write_end in pipes.values():
-            os.close(write_end)
     process.returncode = 0  # The supervisor reaps its children itself; Popen must not.
-    return process.pid, {fd: read_end for fd, (read_end, _) in pipes.items()}
+    return process.pid
 
 
 def _prepare_child(supervisor: int) -> None:
@@ -63,7 +73,7 @@ def _prepare_child(supervisor: int) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, _USERS_FILE_LIMITS)
 
 
-def _pipe() -> tuple[int, int]:
+def make_pipe() -> tuple[int, int]:
     read_end, write_end = os.pipe()
     os.set_blocking(read_end, False)
     with suppress(PermissionError):  # Past the user's quota, the usual size will do.

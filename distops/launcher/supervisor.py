@@ -1,4 +1,4 @@
-"""Runs a job: claims its directory and port, starts the attempt, and gives the verdict."""
+"""Runs a job: claims its directory and port, starts each attempt, and gives the verdicts."""
 
 import contextlib
 import functools
@@ -8,48 +8,58 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from distops.core import events
+from distops.core import channel, events, prctl
 from distops.core.errors import DistopsError
 from distops.core.record import write_record
 from distops.core.rundir import FORMAT, RunDir, shown, write_json
-from distops.launcher import prctl, wording
 from distops.launcher.attempt import Attempt, Outcome
+from distops.launcher.conclusion import Restarts, conclude
 from distops.launcher.console import Console
+from distops.launcher.crew import Crew
 from distops.launcher.guard import run_guarded
 from distops.launcher.job import Job
 from distops.launcher.loop import Loop
-from distops.launcher.plan import make_plan
+from distops.launcher.output import RankOutput
+from distops.launcher.plan import RankPlan, make_plan
 from distops.launcher.ports import Port
+from distops.launcher.rank import Rank
 from distops.launcher.spawn import raise_file_limit
 from distops.launcher.verdict import USAGE_CODE
+
+if TYPE_CHECKING:
+    from distops.launcher.preload import ForkServer
 
 _ABANDON_CONSOLE_S = 1.0
 
 
 def launch(job: Job) -> int:
     """Run the job to its end, and return the exit code."""
+    address = channel.new_address()
     port = Port(job.master_addr, job.master_port)
-    run_dir = RunDir.make(job.run_dir, job.program, claim=True)
+    run_dir = RunDir.make(job.run_dir, job.program, claim=True, address=address)
     # nohup ignores SIGHUP in order that the job outlives the terminal.
     ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
-    signals = {int(signum) for signum in set(job.stop_signals) - ignored}
-    supervise = functools.partial(_supervise, job, run_dir, port, signals)
+    signals = {int(signum) for signum in {*job.stop_signals, signal.SIGUSR1} - ignored}
+    supervise = functools.partial(_supervise, job, run_dir, address, port, signals)
     return run_guarded(supervise, signals, job.grace_s)
 
 
-def _supervise(job: Job, run_dir: RunDir, port: Port, signals: set[int], lifeline: int) -> int:
+def _supervise(
+    job: Job, run_dir: RunDir, address: str, port: Port, signals: set[int], lifeline: int
+) -> int:
     prctl.adopt_orphans()
     raise_file_limit()
     console = Console(job.console_ranks)
     loop = Loop(lifeline, signals)
-    supervisor = _Supervisor(job, run_dir, loop, console)
+    supervisor = _Supervisor(job, run_dir, address, loop, console)
     try:
         code = supervisor.run(port)
     except DistopsError as error:
         console.say(f"distops launch: {error}")
         code = USAGE_CODE  # The guard ends whatever had started.
+    supervisor.close()
     run_dir.release()
     console.close()
     # Like any program we wait for a pager, but not once we have been told to stop.
@@ -63,52 +73,79 @@ def _supervise(job: Job, run_dir: RunDir, port: Port, signals: set[int], lifelin
 
 
 class _Supervisor:
-    def __init__(self, job: Job, run_dir: RunDir, loop: Loop, console: Console) -> None:
+    def __init__(
+        self, job: Job, run_dir: RunDir, address: str, loop: Loop, console: Console
+    ) -> None:
         self._job, self._run_dir, self._loop, self._console = job, run_dir, loop, console
+        self._address = address
         self._attempt = events.next_attempt(run_dir)
+        self._restarts = Restarts(job.max_restarts)
+        self._fork_server: ForkServer | None = None
         self.was_stopped = False
 
     def run(self, port: Port) -> int:
-        job, run_dir = self._job, self._run_dir
+        job = self._job
         ranks = f"{job.ranks} rank{'s' * (job.ranks > 1)}"
-        self._console.say(f"distops: starting {ranks}; logs in {shown(run_dir.logs)}")
+        self._console.say(f"distops: starting {ranks}; logs in {shown(self._run_dir.logs)}")
+        while True:
+            started = time.monotonic()
+            outcome = self._make_attempt(port.number)
+            self.was_stopped = outcome.was_told_to_stop
+            code, text, verdict = conclude(outcome, self._run_dir)
+            with self._recording():
+                if verdict is not None:
+                    self._write_verdict(verdict)
+                self._record("attempt_ended", exit_code=code, verdict=verdict)
+            goes_on, decision = self._restarts.decide(outcome, time.monotonic() - started)
+            # The output of a failed job ends with its verdict.
+            for words in filter(None, (text, decision) if goes_on else (decision, text)):
+                self._console.say(words)
+            if not goes_on:
+                return code
+            self._attempt += 1
+            if not job.master_port:  # Nothing of the last rendezvous may reach the next.
+                last, port = port, Port(job.master_addr)
+                last.release()
+
+    def close(self) -> None:
+        if self._fork_server is not None:
+            self._fork_server.close()
+            self._fork_server = None
+
+    def _make_attempt(self, port: int) -> Outcome:
+        job, run_dir, number, restarts = (
+            self._job,
+            self._run_dir,
+            self._attempt,
+            self._restarts.count,
+        )
         with self._recording():
             run_dir.errors.mkdir(exist_ok=True)
             self._record("attempt_started", ranks=job.ranks, pid=os.getppid())
-        attempt = Attempt(job, run_dir, self._attempt, self._loop, self._console)
-        attempt.start(make_plan(job, run_dir, os.environ, port=port.number, attempt=self._attempt))
-        with self._recording():
-            write_record(run_dir, sys.argv, backend=job.backend, size=job.ranks, nodes=1)
-        outcome = attempt.supervise()
-        self.was_stopped = outcome.stop_signal is not None
-        code, text, verdict = self._conclude(outcome)
-        with self._recording():
-            if verdict is not None:
-                self._write_verdict(verdict)
-            self._record("attempt_ended", exit_code=code, verdict=verdict)
-        if text:
-            self._console.say(text)
-        return code
+        plans = make_plan(job, run_dir, os.environ, port=port, attempt=number, restarts=restarts)
+        self._preload(plans[0], is_first=not restarts)
+        ranks = [
+            Rank(n, RankOutput(n, run_dir.log(n), self._console), run_dir.error_file(number, n))
+            for n in range(job.ranks)
+        ]
+        crew = Crew(ranks, self._address, self._loop, self._console, self._fork_server)
+        crew.start(plans, number)
+        if not restarts:
+            with self._recording():
+                write_record(run_dir, sys.argv, backend=job.backend, size=job.ranks, nodes=1)
+        return Attempt(job, crew, self._loop, self._console).supervise()
 
-    def _conclude(self, outcome: Outcome) -> tuple[int, str, dict[str, Any] | None]:
-        """The exit code, the last words on the console, and the content of `verdict.json`."""
-        cleanup = _describe_cleanup(outcome)
-        if verdict := outcome.verdict:
-            log = shown(self._run_dir.log(verdict.culprit.rank))
-            text = wording.render(verdict, cleanup=cleanup, log=log)
-            return verdict.exit_code, text, wording.as_json(verdict)
-        if outcome.stop_signal:
-            code, name = 128 + outcome.stop_signal, wording.signal_name(outcome.stop_signal)
-            message = f"the launcher received {name}"
-            fields = {"kind": "stopped", "rank": None, "host": os.uname().nodename}
-            fields |= {"message": message, "signal": name}
-            return code, f"stopped: {message}. {cleanup}", {**fields, "exit_code": code}
-        if outcome.survivors:
-            return 0, f"distops: {cleanup}", None
-        if count := outcome.leftovers:
-            noun = "process" if count == 1 else "processes"
-            return 0, f"distops: ended {count} {noun} that the ranks left behind.", None
-        return 0, "", None
+    def _preload(self, plan: RankPlan, *, is_first: bool) -> None:
+        has_died = self._fork_server is not None and not self._fork_server.is_alive
+        if not (self._job.preload and (is_first or has_died)):
+            return
+        from distops.launcher.preload import ForkServer
+
+        self.close()
+        self._fork_server = ForkServer(plan, self._job.preload, self._loop, self._console)
+        if problem := self._fork_server.wait_until_ready():
+            self._console.say(f"distops: spawning the ranks instead of forking them: {problem}.")
+            self.close()
 
     def _write_verdict(self, verdict: dict[str, Any]) -> None:
         stamp = {"format": FORMAT, "time": time.time(), "attempt": self._attempt}
@@ -132,12 +169,3 @@ class _Supervisor:
             yield
         except OSError as error:
             self._console.say(f"distops: cannot keep this run's records: {error}")
-
-
-def _describe_cleanup(outcome: Outcome) -> str:
-    if outcome.survivors:
-        pids = ", ".join(map(str, outcome.survivors))
-        return f"SIGKILL did not end pid {pids}: look for a stuck driver or file system."
-    if outcome.processes == 1:
-        return f"Its process ended in {outcome.ended_in_s:.1f} s."
-    return f"All {outcome.processes} processes ended in {outcome.ended_in_s:.1f} s."

@@ -11,10 +11,15 @@ from distops.core import channel
 from distops.core.channel import Message
 from distops.launcher.loop import Loop
 
+Reply = Callable[[Message], None]
+
 
 class Switchboard:
-    def __init__(self, loop: Loop, deliver: Callable[[Message, list[int]], None]) -> None:
-        self.address = channel.new_address()
+    def __init__(
+        self, address: str, loop: Loop, deliver: Callable[[Message, list[int], Reply], None]
+    ) -> None:
+        self.address = address
+        self._asked: set[socket.socket] = set()
         self._loop, self._deliver = loop, deliver
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._listener.bind(f"\0{self.address}")  # Abstract, so no file outlives the job.
@@ -36,14 +41,15 @@ class Switchboard:
         else:
             self.drain()
 
-    def has_probe(self, rank: int) -> bool:
-        return rank in self._probes
-
-    def ask(self, question: Message) -> None:
+    def tell(self, order: Message) -> None:
         for link in self._probes.values():
-            # A rank that is dead or stopped does not answer, and that is all there is to know.
-            with contextlib.suppress(BlockingIOError, ConnectionError):
-                channel.send(link, question)
+            _send(link, order)
+
+    def poll(self, question: Message) -> None:
+        """Ask each probe for its status, unless it has yet to answer."""
+        for link in set(self._probes.values()) - self._asked:
+            self._asked.add(link)
+            _send(link, question)
 
     def close(self) -> None:
         for link in (self._listener, *self._links):
@@ -73,7 +79,9 @@ class Switchboard:
                     break
                 if message["type"] == "hello":
                     self._probes.setdefault(message["rank"], link)
-                self._deliver(message, fds)
+                elif message["type"] == "status":
+                    self._asked.discard(link)
+                self._deliver(message, fds, functools.partial(_send, link))
             except BlockingIOError:
                 return
             except (ValueError, EOFError, LookupError, TypeError):
@@ -82,3 +90,9 @@ class Switchboard:
         self._links.remove(link)
         self._probes = {rank: probe for rank, probe in self._probes.items() if probe is not link}
         link.close()
+
+
+def _send(link: socket.socket, message: Message) -> None:
+    # The other end is dead or stopped, and that shows in other ways.
+    with contextlib.suppress(OSError):
+        channel.send(link, message)

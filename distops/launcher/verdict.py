@@ -5,6 +5,8 @@ import signal
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from distops.launcher.stuck import View
+
 HANG_CODE, PREEMPTED_CODE, USAGE_CODE = 124, 75, 2
 
 
@@ -12,7 +14,7 @@ class Ending(NamedTuple):
     """How one rank ended, or is about to."""
 
     rank: int
-    kind: str  # exception, exit, signal or teardown; in a verdict also early_exit and oom.
+    kind: str  # exception, exit, signal, teardown, preempted or stopped; or a verdict's kind.
     code: int  # As a shell gives it: 128 + N for signal N.
     at: float  # When the supervisor learned of it.
     message: str = ""
@@ -25,7 +27,7 @@ class Ending(NamedTuple):
 
     @property
     def is_failure(self) -> bool:
-        return self.kind != "exit" or self.code != 0
+        return self.kind not in ("preempted", "stopped") and (self.kind != "exit" or self.code != 0)
 
     @property
     def is_own_failure(self) -> bool:
@@ -40,13 +42,21 @@ class Verdict(NamedTuple):
     others: tuple[Ending, ...]  # Ranks that failed too, in their own ways.
 
 
+class Hang(NamedTuple):
+    views: list[View]
+    stuck: list[int]
+    culprit: Ending | None  # Where exactly one rank is stuck.
+    quiet_s: float
+    exit_code: int = HANG_CODE
+
+
 def judge(endings: Sequence[Ending], size: int, *, oom_struck: bool = False) -> Verdict:
     """The first rank to fail by itself is the cause, however much sooner its victims failed."""
     culprit = min(endings, key=lambda ending: (_innocence(ending), ending.at, ending.rank))
     own = [ending for ending in endings if ending.is_own_failure and ending is not culprit]
-    key = _error_key(culprit)
-    same_error = [ending.rank for ending in own if _error_key(ending) == key]
-    others = sorted((e for e in own if _error_key(e) != key), key=lambda ending: ending.at)
+    key = error_key(culprit)
+    same_error = [ending.rank for ending in own if error_key(ending) == key]
+    others = sorted((e for e in own if error_key(e) != key), key=lambda ending: ending.at)
     # The rest failed for want of the culprit, or were stopped before they could.
     by_themselves = {e.rank for e in endings if e.is_certain and not e.lost_peer}
     lost_peer = set(range(size)) - by_themselves - {culprit.rank}
@@ -73,7 +83,7 @@ def _innocence(ending: Ending) -> int:
     return 2 if ending.is_certain else 3  # It has left, and the others missed it.
 
 
-def _error_key(ending: Ending) -> tuple[str, int, str]:
+def error_key(ending: Ending) -> tuple[str, int, str]:
     """Errors that differ only in their numbers (a rank, a device, a size) are one error."""
     return ending.kind, ending.code, re.sub(r"0x[0-9a-f]+|\d+", "", ending.message)
 

@@ -1,16 +1,17 @@
 """A verdict as a person reads it, and as `verdict.json` holds it."""
 
-import contextlib
 import os
 import re
 import signal
 from typing import Any
 
+from distops.core.durations import describe_duration
 from distops.core.spans import describe_ranks
-from distops.launcher import tracebacks
-from distops.launcher.verdict import Ending, Verdict
+from distops.launcher import stuck, tracebacks
+from distops.launcher.verdict import Ending, Hang, Verdict
 
 _MAX_MESSAGE_LINES = 6
+_MAX_STACKS_CHARS = 45_000  # They travel in one packet.
 _MAX_LINE_CHARS = 500
 # Escape sequences in an error's text must not reach the terminal as commands.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -18,9 +19,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def render(verdict: Verdict, *, cleanup: str, log: str) -> str:
     culprit = verdict.culprit
-    where = f" at step {culprit.step:,}" if culprit.step else ""
-    who = f"rank {culprit.rank} on {culprit.host} (pid {culprit.pid})"
-    lines = [f"root cause: {who} {deed(culprit)}{where}"]
+    lines = [f"root cause: {_who(culprit)} {deed(culprit)}{_when(culprit)}"]
     lines += [f"  {line}" for line in _details(culprit)]
     if len(verdict.same_error) > 1:
         lines.append(f"{describe_ranks(verdict.same_error)} all failed this way.")
@@ -56,6 +55,62 @@ def as_json(verdict: Verdict) -> dict[str, Any]:
     }
 
 
+def render_hang(hang: Hang, *, cleanup: str, log: str) -> str:
+    return f"root cause: {render_stall(hang)}\n{cleanup}\n{_printable(f'full log: {log}')}"
+
+
+def render_stall(hang: Hang, limit: int | None = 3) -> str:
+    lines = [f"{_accusation(hang)}.", *stuck.describe(hang.views, hang.stuck, limit)]
+    return "\n".join(map(_printable, _relative(lines)))
+
+
+def render_stacks(hang: Hang) -> str:
+    if hang.stuck or hang.quiet_s > stuck.SUSPECT_S:
+        return render_stall(hang, None)[:_MAX_STACKS_CHARS]
+    lines = ["the job is making progress.", *stuck.describe(hang.views, (), None)]
+    return "\n".join(map(_printable, _relative(lines)))[:_MAX_STACKS_CHARS]
+
+
+def hang_as_json(hang: Hang) -> dict[str, Any]:
+    culprit = hang.culprit
+    return {
+        "kind": "hang",
+        "rank": culprit and culprit.rank,
+        "host": culprit and culprit.host,
+        "pid": culprit and culprit.pid,
+        "step": culprit and culprit.step,
+        "message": _accusation(hang),
+        "traceback": stuck.as_traceback(hang.views[culprit.rank].stack) if culprit else "",
+        "exit_code": hang.exit_code,
+        "stuck": hang.stuck,
+    }
+
+
+def _accusation(hang: Hang) -> str:
+    quiet = f"no step and no collective for {describe_duration(hang.quiet_s)}"
+    if culprit := hang.culprit:
+        return f"{_who(culprit)} is stuck{_when(culprit)}: {quiet}"
+    if hang.stuck:
+        return f"{describe_ranks(hang.stuck)} are stuck: {quiet}"
+    return f"the job hangs, and the evidence points at no single rank: {quiet}"
+
+
+def _who(ending: Ending) -> str:
+    return f"rank {ending.rank} on {ending.host} (pid {ending.pid})"
+
+
+def _when(ending: Ending) -> str:
+    return f" at step {ending.step:,}" if ending.step else ""
+
+
+def _relative(lines: list[str]) -> list[str]:
+    try:
+        here = f'File "{os.getcwd()}{os.sep}'
+    except FileNotFoundError:  # The working directory has been removed.
+        return lines
+    return [line.replace(here, 'File "') for line in lines]
+
+
 def deed(ending: Ending) -> str:
     if ending.lost_peer:
         return "lost its connection to a peer, though no rank failed by itself"
@@ -81,10 +136,7 @@ def signal_name(signum: int) -> str:
 
 
 def _details(culprit: Ending) -> list[str]:
-    lines = tracebacks.key_frames(culprit.traceback)
-    with contextlib.suppress(FileNotFoundError):  # The working directory has been removed.
-        here = f'File "{os.getcwd()}{os.sep}'
-        lines = [line.replace(here, 'File "') for line in lines]
+    lines = _relative(tracebacks.key_frames(culprit.traceback))
     message = culprit.message.splitlines()
     if len(message) > _MAX_MESSAGE_LINES:
         # An error from a loader worker quotes its traceback, and so has its point at the end.

@@ -30,10 +30,10 @@ class Cadence:
         self._interval, self._steps_left = 1, 0
         # After the framework has joined, so that this replaces JAX's own handler.
         if threading.current_thread() is threading.main_thread():
+            self._pid = os.getpid()
             for signum in _STOP_SIGNALS:
                 self._previous[signum] = signal.signal(signum, self._on_signal)
-            self._pid = os.getpid()
-            probe.report("saves_on_signal", {"is_on": True})
+            probe.report_run(is_open=True, has_own_handler=callable(self._previous[signal.SIGTERM]))
 
     def is_save_due(self, step: int) -> bool:
         """Collective, before each step."""
@@ -63,7 +63,7 @@ class Cadence:
             for signum, handler in self._previous.items():
                 signal.signal(signum, signal.SIG_DFL if handler is None else handler)
             self._previous = {}
-            probe.report("saves_on_signal", {"is_on": False})
+            probe.report_run(is_open=False)
 
     def _on_signal(self, signum: int, frame: FrameType | None) -> None:
         previous = self._previous.get(signum)

@@ -1,4 +1,4 @@
-"""Saves again and again. With DIE_AT=rank:n, that rank is killed at its n-th storage operation."""
+"""Saves once more in each attempt. In the n-th, rank VICTIM dies at its n-th storage operation."""
 
 import itertools
 import os
@@ -8,7 +8,7 @@ import numpy as np
 
 import distops
 
-victim, limit = map(int, os.environ["DIE_AT"].split(":"))
+victim, limit = int(os.environ["VICTIM"]), distops.world().attempt + 1
 rank, calls = distops.world().rank, itertools.count(1)
 
 
@@ -29,7 +29,8 @@ with distops.Checkpointer("checkpoints", keep=1) as checkpoints:
     restored, step = checkpoints.restore(state(0))
     assert (restored["a"] == step).all() and (restored["b"] == step).all()
     assert restored["own"].value == step + rank
-    print("restored", step)
+    if rank == 0:
+        print("restored", step)
     if not step:
         checkpoints.save(step := 1, state(1))
         checkpoints.wait()

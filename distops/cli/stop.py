@@ -1,0 +1,24 @@
+"""`distops stop`"""
+
+from distops.cli import parsing
+from distops.launcher import control
+from distops.launcher.verdict import PREEMPTED_CODE
+
+
+def main(words: list[str]) -> int:
+    parser = parsing.Parser(
+        "distops stop",
+        "Have a live job save and stop, and wait for it.",
+        "distops stop runs/latest",
+    )
+    parser.add_argument("run", nargs="?", default="runs/latest", help="the run directory")
+    parser.add_argument("--now", action="store_true", help="end it without saving")
+    arguments = parser.parse_args(words)
+    control.request(arguments.run, {"type": "stop", "now": arguments.now})
+    code = control.wait_for_end(arguments.run)
+    print(
+        "the job has saved and stopped."
+        if code == PREEMPTED_CODE
+        else f"the job ended with code {code}."
+    )
+    return 0

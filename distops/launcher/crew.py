@@ -1,0 +1,160 @@
+"""The processes of one attempt: starts them, listens to them, and ends them."""
+
+import functools
+import os
+import signal
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from distops.core.channel import Message
+from distops.launcher.console import STDERR, Console
+from distops.launcher.loop import Loop, reap
+from distops.launcher.plan import RankPlan
+from distops.launcher.rank import Rank
+from distops.launcher.spawn import PIPE_BYTES, spawn
+from distops.launcher.switchboard import Reply, Switchboard
+
+if TYPE_CHECKING:
+    from distops.launcher.preload import ForkServer
+
+TICK_S, FAST_TICK_S = 0.25, 0.02
+
+
+class Crew:
+    def __init__(
+        self,
+        ranks: Sequence[Rank],
+        address: str,
+        loop: Loop,
+        console: Console,
+        fork_server: "ForkServer | None",
+    ) -> None:
+        self.ranks, self._loop, self._console, self._fork_server = ranks, loop, console, fork_server
+        self.switchboard = Switchboard(address, loop, self._deliver)
+        self.requests: list[tuple[Message, Reply]] = []  # From `distops stacks` and `distops stop`.
+        self.on_tick: Callable[[], None] = lambda: None
+        self.has_processes = False
+        self._pipes: dict[int, tuple[Rank, int]] = {}
+        self._ticked_at = time.monotonic()
+
+    def start(self, plans: Sequence[RankPlan], attempt: int) -> None:
+        address, when = self.switchboard.address, time.strftime("%Y-%m-%d %H:%M:%S %z")
+        if self._fork_server:
+            started = self._fork_server.fork(plans, address)
+        else:
+            started = [spawn(plan, address) for plan in plans]
+        self.has_processes = True
+        for rank, (pid, pipes) in zip(self.ranks, started, strict=True):
+            rank.pid = pid
+            place = f"rank {rank.number} on {os.uname().nodename} (pid {pid})"
+            rank.output.write(f"=== attempt {attempt}: {place}, {when} ===\n".encode())
+            for stream, pipe in pipes.items():
+                self._pipes[pipe] = (rank, stream)
+                self._loop.watch(pipe, functools.partial(self._read, pipe))
+
+    def wait(self, tick_s: float) -> None:
+        """Handle what happens next, or nothing once a tick has passed."""
+        self._loop.wait(max(0.0, self._ticked_at + tick_s - time.monotonic()))
+        self._reap()
+        if time.monotonic() >= self._ticked_at + tick_s:
+            self._ticked_at = time.monotonic()
+            for rank in self.ranks:
+                rank.output.tick()
+            self.on_tick()
+        self._console.refresh()
+
+    def wait_until(self, is_done: Callable[[], bool], timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        # A second Ctrl-C cuts any wait short. Other signals come twice by accident.
+        while not is_done() and signal.SIGINT not in self._loop.signals:
+            if time.monotonic() >= deadline:
+                return
+            self.wait(FAST_TICK_S)
+
+    def signal_ranks(self, signum: int) -> None:
+        for rank in self.ranks:
+            if rank.is_alive:
+                os.kill(rank.pid, signum)  # Not reaped yet, so the pid is still its own.
+
+    def end(self, signum: int, grace_s: float, *, has_failed: bool) -> tuple[int, tuple[int, ...]]:
+        """How many processes besides the ranks had to be ended, and the pids that could not be."""
+        if not self.has_processes:
+            return 0, ()
+        from distops.core.processes import KILL_WAIT_S, send_signal
+
+        everyone = self._processes()
+        helpers = {p.pid for p in everyone} - {rank.pid for rank in self.ranks if rank.is_alive}
+        self.switchboard.tell({"stop": True, "failed": has_failed})
+        send_signal(everyone, signum)
+        self.wait_until(lambda: not self.has_processes, grace_s)
+        give_up_at = time.monotonic() + KILL_WAIT_S
+        while self.has_processes and time.monotonic() < give_up_at:
+            send_signal(self._processes(), signal.SIGKILL)
+            self.wait(FAST_TICK_S)
+        survivors = self._processes() if self.has_processes else ()
+        return len(helpers), tuple(sorted(process.pid for process in survivors))
+
+    def close(self) -> None:
+        for pipe in list(self._pipes):
+            self._read(pipe)
+        for pipe in list(self._pipes):
+            self._close_pipe(pipe)
+        self.switchboard.close()
+        for rank in self.ranks:
+            rank.close()
+
+    def _processes(self) -> set[Any]:
+        import psutil  # A job that ends by itself is spared the time that this import takes.
+
+        from distops.core.processes import descendants
+
+        server = self._fork_server
+        spared = [server.process.pid] if server and server.is_alive else []
+        return descendants(psutil.Process(), spared)
+
+    def _reap(self) -> None:
+        codes, has_children = reap()
+        for rank in self.ranks:
+            if rank.is_alive and rank.pid in codes:
+                self.switchboard.drain()
+                for pipe in [pipe for pipe, (owner, _) in self._pipes.items() if owner is rank]:
+                    self._read(pipe)
+                rank.exited(codes[rank.pid])
+                self._note_failure(rank)
+        if self._fork_server and not any(rank.is_alive for rank in self.ranks):
+            has_children = bool(self._processes())  # The server is a child too, and stays.
+        self.has_processes = has_children
+
+    def _deliver(self, message: Message, fds: list[int], reply: Reply) -> None:
+        if message["type"] in ("stacks", "stop"):
+            self.requests.append((message, reply))
+            return
+        rank = self.ranks[message["rank"]]
+        rank.receive(message, fds)
+        self._note_failure(rank)
+
+    def _note_failure(self, rank: Rank) -> None:
+        if (ending := rank.ending()) and ending.is_failure:
+            for each in self.ranks:
+                each.output.is_job_failing = True
+
+    def _read(self, pipe: int) -> None:
+        rank, stream = self._pipes[pipe]
+        try:
+            data = os.read(pipe, PIPE_BYTES)
+        except BlockingIOError:
+            return
+        if not data:
+            self._close_pipe(pipe)
+            return
+        if stream == STDERR:
+            # A rank reports an exception before it prints it, and the console needs that order.
+            self.switchboard.drain_rank(rank.number)
+        rank.output.feed(stream, data)
+
+    def _close_pipe(self, pipe: int) -> None:
+        rank, stream = self._pipes.pop(pipe)
+        rank.output.finish(stream)
+        self._loop.forget(pipe)
+        os.close(pipe)

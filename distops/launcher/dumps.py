@@ -1,0 +1,44 @@
+"""The stack of a rank whose probe cannot answer, because another thread holds the GIL."""
+
+import ctypes
+import os
+import re
+from pathlib import Path
+
+from distops.core.probe import DUMP_SIGNAL
+from distops.launcher.stuck import Frame
+
+_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_MAX_BYTES = 1 << 20
+
+
+class Dumps:
+    def __init__(self, pid: int, main_thread: int, fd: int) -> None:
+        self.pid, self._main_thread, self._fd = pid, main_thread, fd
+        self.probe_thread: int | None = None
+        self._start = 0
+
+    def ask(self) -> bool:
+        """Only the probe's thread is signalled, so no call of the script's is interrupted."""
+        tgkill = getattr(ctypes.CDLL(None), "tgkill", None)
+        if tgkill is None or self.probe_thread is None:
+            return False
+        self._start = os.fstat(self._fd).st_size
+        # Both ids have to match, which those of a reused pid would not.
+        return bool(tgkill(self.pid, self.probe_thread, DUMP_SIGNAL) == 0)
+
+    def main_stack(self) -> list[Frame]:
+        text = os.pread(self._fd, _MAX_BYTES, self._start).decode(errors="replace")
+        own = text.partition(f"{self._main_thread:016x} ")[2].partition("\n\n")[0]
+        own = own.partition("distops/core/script.py")[0]
+        return [(file, int(line), name) for file, line, name in reversed(_FRAME.findall(own))]
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+
+def is_stopped(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] in (b"T", b"t")
+    except (FileNotFoundError, ProcessLookupError):
+        return False

@@ -1,0 +1,147 @@
+import re
+
+import pytest
+from jobs import WORKERS
+
+from distops.launcher.stuck import View, describe, find_stuck
+from distops.run.stragglers import gap
+
+ODD_RANK = """
+    import ctypes, os, signal, time, torch, torch.distributed as dist
+    def odd_one():
+        how = ["sleep", "gil", "stop", "other"][int(os.environ["TORCHELASTIC_RESTART_COUNT"])]
+        time.sleep(600 if how == "sleep" else 0.6)
+        if how == "gil":
+            ctypes.PyDLL(None).sleep(600)
+        if how == "stop":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        dist.all_gather([torch.ones(1)] * 3, torch.ones(1), group=other)
+    dist.init_process_group("gloo")
+    other = dist.new_group()
+    dist.barrier()
+    if dist.get_rank() == 1:
+        odd_one()
+    dist.all_reduce(torch.ones(1))
+"""
+
+
+def test_the_stuck_rank_is_named_however_it_is_stuck(jobs):
+    jobs.script(ODD_RANK)
+    flags = ("--hang-timeout", 2, "--max-restarts", 3, "--preload", "torch", "--grace", 0.2)
+    job = jobs.launch("-n", 3, *flags, "script.py").ends_with(124)
+    verdicts = job.output.split("root cause: ")[1:]
+    states = ("stuck", "holding the GIL", "stopped by a signal", "waiting in all_gather(), which")
+    for verdict, state in zip(verdicts, states, strict=True):
+        assert re.match(r"rank 1 on \S+ \(pid \d+\) is stuck: no step and no collective", verdict)
+        assert f"rank 1, {state}" in verdict
+        assert "in odd_one" in verdict
+        assert "ranks 0, 2, waiting for rank 1 in all_reduce():" in verdict
+        assert len(verdict.splitlines()) <= 20
+    assert "line 7, in odd_one" in verdicts[1]
+    assert (job.verdict["kind"], job.verdict["rank"]) == ("hang", 1)
+
+
+def test_an_unmodified_jax_job_is_reported_shown_and_not_harmed(jobs):
+    flags = ("-n", 3, "--backend", "jax", "--hang-warning", 2)
+    job = jobs.launch(*flags, WORKERS / "faulty.py", "jax", "hang")
+    job.wait_for_output("Nothing is killed")
+    for view in (job.output, jobs.start("distops", "stacks").ends_with(0).output):
+        assert re.search(
+            r"rank 1 on .* is stuck.*in go_wrong.*ranks 0, 2, waiting for rank 1", view, re.S
+        )
+    assert len(job.processes()) == 5
+    job.process.terminate()
+    assert job.ends_with(143).output.count("is stuck") == 1
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "import torch; torch.distributed.init_process_group('gloo'); step = torch.distributed.barrier",
+        "import jax; jax.distributed.initialize(); step = lambda: jax.numpy.ones(2) + 1",
+    ],
+    ids=["torch", "jax"],
+)
+def test_slow_progress_and_a_slow_start_are_never_killed(jobs, setup):
+    script = jobs.script(f"""
+        import time
+        time.sleep(2.5)
+        {setup}
+        for _ in range(7):
+            step()
+            time.sleep(0.6)
+    """)
+    backend = "jax" if "jax" in setup else "torch"
+    jobs.launch("-n", 2, "--backend", backend, "--hang-timeout", 2, script).ends_with(0)
+
+
+def test_compiling_has_the_long_allowance_in_the_middle_of_a_run_too(jobs):
+    script = jobs.script("""
+        import time, jax, distops
+        def slow_to_trace(x):
+            time.sleep(2)
+            return x
+        with distops.init(trackers=()) as run:
+            for step in run.steps(until=5):
+                time.sleep(2 if step == 1 else 0)
+                jax.jit(slow_to_trace)(1.0) if step == 3 else None
+                time.sleep(600 if step == 5 else 0)
+    """)
+    assert jobs.launch("--hang-timeout", 1, script).ends_with(124).verdict["step"] == 5
+
+
+def test_a_job_that_never_starts_hangs_too_and_no_rank_is_blamed_without_evidence(jobs):
+    flags = ("-n", 2, "--hang-timeout", 0.1, "--startup-timeout", 1)
+    job = jobs.launch(*flags, jobs.script("import time; time.sleep(600)")).ends_with(124)
+    assert "the evidence points at no single rank" in job.output
+    assert "ranks 0-1, running:" in job.output
+    assert job.verdict["rank"] is None
+
+
+def test_counts_name_the_stuck_one_of_16384_ranks_that_all_wait_for_their_device():
+    stack = (("train.py", 9, "main"),)
+    views = [View(rank, stack, {"0": 7 - (rank == 5000)}) for rank in range(16_384)]
+    assert find_stuck(views) == [5000]
+    assert describe(views, [5000], 3)[2] == "ranks 0-4999, 5001-16383, held up by rank 5000:"
+
+
+def test_a_chain_of_waiting_leads_to_its_end():
+    counts = ({"a": 5}, {"a": 4, "b": 5}, {"b": 4})
+    assert find_stuck([View(rank, (), each) for rank, each in enumerate(counts)]) == [2]
+    assert find_stuck([View(0, is_waiting=True), View(1, state="left")]) == [1]
+    apart = [View(rank, (("t.py", rank, "f"),), is_waiting=True) for rank in range(2)]
+    assert find_stuck(apart) == []
+
+
+@pytest.mark.parametrize("backend", ["torch", "jax"])
+def test_a_straggler_is_named_and_a_healthy_job_is_left_alone(jobs, backend):
+    script = jobs.script("""
+        import sys, time, numpy as np, distops
+        with distops.init(trackers=()) as run:
+            if "jax" in sys.modules:
+                from jax.experimental.multihost_utils import process_allgather as meet
+            else:
+                import torch
+                model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+                meet = lambda _: model(torch.ones(1)).backward()
+            for step in run.steps(until=140):
+                time.sleep(0.02 + 0.06 * (step > 80 and run.world.rank == 1))
+                meet(1)
+    """)
+    job = jobs.launch("-n", 2, "--backend", backend, script).ends_with(0)
+    healthy, _, rest = job.output.partition("step 90 ")
+    assert "straggler" not in healthy.partition("step 80 ")[0]
+    assert (
+        len(
+            re.findall(
+                r"straggler: rank 1 on \S+ keeps the others waiting for about \d+ ms",
+                healthy + rest,
+            )
+        )
+        == 1
+    )
+
+
+def test_chance_makes_no_straggler():
+    assert gap(least=0.3, mean=0.45, samples=60, size=4, notable=0.1) is None
+    assert gap(least=0.3, mean=0.45, samples=2000, size=4, notable=0.1) == pytest.approx(0.2)

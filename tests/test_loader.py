@@ -1,0 +1,168 @@
+import random
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jobs import WORKERS
+
+import distops
+from distops import DistopsError
+from distops.determinism.order import Order
+
+
+@pytest.fixture
+def start(tmp_path):
+    return lambda backend="single", **options: distops.init(
+        backend, run_dir=tmp_path, trackers=(), **options
+    )
+
+
+class Counted:
+    """Remembers which samples were read."""
+
+    def __init__(self):
+        self.read = []
+
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        self.read.append(index)
+        return index + random.random() / 2
+
+
+class Stream:
+    def __init__(self):
+        self.at = 0
+
+    def __iter__(self):
+        while self.at < 7:
+            self.at += 1
+            yield self.at + random.random() / 2
+        self.at = 0
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+@given(
+    st.integers(1, 60), st.integers(1, 5), st.integers(1, 4), st.integers(1, 4), st.integers(0, 5)
+)
+def test_a_change_of_world_size_neither_repeats_nor_skips(length, batch, before, after, steps):
+    def batches(size, position):
+        orders = [Order(length, batch, rank, size, True, "uneven", 1) for rank in range(size)]
+        by_rank = [list(order.batches(0, position)) for order in orders]
+        assert [len(each) for each in by_rank] == [order.count(position) for order in orders]
+        return by_rank
+
+    seen = [index for own in batches(before, 0) for each in own[:steps] for index in each]
+    seen += [
+        index for own in batches(after, steps * batch * before) for each in own for index in each
+    ]
+    assert sorted(seen) == list(range(length))
+
+
+@pytest.mark.parametrize(
+    ("remainder", "last"), [("drop", [2, 3]), ("pad", [6, 0]), ("uneven", [6])]
+)
+def test_the_remainder(remainder, last):
+    assert list(Order(7, 2, 1, 2, False, remainder, 0).batches(0, 0))[-1] == last
+
+
+def test_evaluation_on_real_ranks_equals_a_single_process(jobs):
+    outputs = [jobs.launch("-n", n, WORKERS / "loads.py").ends_with(0).output for n in (1, 3)]
+    alone, together = (re.search(r"evaluation 14 \S+", output)[0] for output in outputs)
+    assert alone == together
+
+
+@pytest.mark.parametrize("limit", [{"until": 7}, {"epochs": 3}])
+@pytest.mark.parametrize("seed", [None, 3])
+@pytest.mark.parametrize("source", [Counted, Stream])
+def test_a_resume_goes_on_from_every_step(start, source, seed, limit):
+    def train(step=None):
+        dataset, seen = source(), []
+        with start(seed=seed, keep=None) as run:
+            if step:
+                run.restore({}, step=step)
+            loader = run.loader(dataset, batch_size=2, shuffle=source is Counted)
+            for batches in run.steps(loader, accumulate=2, **limit):
+                seen.append(
+                    (run.step, np.concatenate(batches).tolist(), random.random(), run.should_save)
+                )
+                if not step:
+                    run.save({})
+        return seen, dataset
+
+    whole, _ = train()
+    assert [last for *_, last in whole] == [False] * (len(whole) - 1) + [True]
+    assert len(whole) == (7 if "until" in limit else 8 if source is Counted else 5)
+    for step in range(1, len(whole) + 1):
+        rest, dataset = train(step)
+        assert rest == whole[step:]
+        if source is Counted:
+            assert len(dataset.read) == sum(len(values) for _, values, *_ in rest)
+
+
+def test_streams_differ_by_seed_rank_and_step(start):
+    def draws(seed, rank):
+        with start(seed=seed) as run:
+            run._data.rank = rank
+            return [(random.random(), np.random.rand()) for _ in run.steps(until=2)]
+
+    assert draws(0, 1) == draws(0, 1)
+    assert len({n for case in (draws(0, 1), draws(1, 0)) for pair in case for n in pair}) == 8
+
+
+def test_a_loop_of_ones_own_advances_and_gets_a_key_for_each_step(start):
+    import jax
+
+    with start("jax", seed=0, save_every=2) as run:
+        seen = []
+        for step in (None, None, 10):
+            run.advance(step)
+            run.log({"x": run.step})
+            seen.append((run.step, run.should_save, float(jax.random.uniform(run.key()))))
+    assert [each[:2] for each in seen] == [(1, False), (2, True), (10, True)]
+    assert len({each[2] for each in seen}) == 3
+    assert distops.read_metrics(run.dir)["x"] == [(10, 13 / 3)]
+
+
+def test_a_broken_off_evaluation_starts_again_and_a_bare_stream_gets_a_warning(start, caplog):
+    with start() as run:
+        loader = run.loader([{"x": n, "name": "a"} for n in range(6)], batch_size=2)
+        assert [next(iter(loader))["x"].tolist() for _ in range(2)] == [[0, 1], [0, 1]]
+        assert len(list(run.steps(run.loader(iter(range(5)), batch_size=2, name="bare")))) == 2
+    assert "stream of loader 'bare' cannot be saved" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("use", "words"),
+    [
+        (lambda run: run.loader([1], batch_size=0), "batch_size=0"),
+        (lambda run: run.loader([1], batch_size=1, remainder="keep"), "remainder='keep'"),
+        (lambda run: run.loader([1], batch_size=1, sampler=[0]), "does not take sampler="),
+        (lambda run: [run.loader([1], batch_size=1) for _ in "ab"], "named 'train' already"),
+        (lambda run: list(run.steps(run.loader([1], batch_size=2), until=1)), "no batch at all"),
+        (lambda run: [list(run.steps(until=1)) for _ in run.steps(until=1)], "does not nest"),
+        (lambda run: list(run.steps(accumulate=2)), "need data"),
+        (lambda run: distops.init("single", save_every="soon"), "save_every='soon' is not a time"),
+    ],
+)
+def test_mistakes_are_explained(start, use, words):
+    with start() as run, pytest.raises(DistopsError, match=words):
+        use(run)
+
+
+def test_deterministic_turns_on_torchs_kernels(jobs):
+    script = jobs.script("""
+        import os, torch, distops
+        distops.init(deterministic=True).close()
+        assert torch.are_deterministic_algorithms_enabled()
+        assert "deterministic_ops=true" in os.environ["XLA_FLAGS"]
+    """)
+    jobs.launch(script).ends_with(0)

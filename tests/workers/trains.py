@@ -1,0 +1,127 @@
+"""A real training job with all that breaks exact resumes: trains.py ddp|fsdp|jax STEPS.
+
+It has dropout, BatchNorm, random augmentation in loader workers, and several epochs. The file
+faults.json, if there is one, says what goes wrong in which attempt.
+"""
+
+import ctypes
+import hashlib
+import json
+import os
+import random
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import distops
+
+LAYOUT, STEPS = sys.argv[1], int(sys.argv[2])
+FAULTS = json.loads(Path("faults.json").read_text()) if Path("faults.json").exists() else []
+
+
+class Noisy:
+    def __len__(self):
+        return 83
+
+    def __getitem__(self, index):
+        noise = np.random.normal(size=8) * random.random()
+        if torch := sys.modules.get("torch"):
+            noise += torch.rand(8).numpy()
+        return (np.sin(np.arange(8) * index) + noise / 10).astype("f4"), np.float32(index % 2)
+
+
+def torch_job(run):
+    import torch
+    from torch import nn
+    from torch.distributed.fsdp import fully_shard
+
+    model = nn.Sequential(
+        *(nn.Linear(8, 600), nn.BatchNorm1d(600), nn.Dropout(0.2), nn.Tanh()),
+        *(nn.Linear(600, 500), nn.Tanh(), nn.Linear(500, 1), nn.Flatten(0)),
+    )
+    wrapped = fully_shard(model) if LAYOUT == "fsdp" else nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.AdamW(wrapped.parameters())
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+
+    def step(state, x, y):
+        optimizer.zero_grad()
+        (loss := (wrapped(x) - y).square().mean()).backward()
+        optimizer.step()
+        schedule.step()
+        return state, loss
+
+    def arrays(_):
+        moments = [t for p in model.parameters() for t in optimizer.state[p].values()]
+        tensors = [*model.state_dict().values(), *moments]
+        return [(t.to_local() if hasattr(t, "to_local") else t).numpy() for t in tensors]
+
+    return {"model": model, "opt": optimizer, "schedule": schedule}, step, arrays, None
+
+
+def jax_job(run):
+    import jax
+    import optax
+
+    mesh, optimizer = jax.sharding.Mesh(jax.devices(), ("data",)), optax.adamw(1e-3)
+    by_row, copied = jax.NamedSharding(mesh, jax.P("data")), jax.NamedSharding(mesh, jax.P())
+
+    def new_state():
+        params = {"w": jax.random.normal(jax.random.key(0), (8, 600)), "v": jax.numpy.zeros(600)}
+        return {"params": params, "opt": optimizer.init(params), "mean": jax.numpy.zeros(600)}
+
+    def loss_of(params, x, y, key):
+        hidden = x @ params["w"]
+        normal = (
+            (hidden - hidden.mean(0)) / hidden.std(0) * jax.random.bernoulli(key, 0.8, hidden.shape)
+        )
+        return ((jax.numpy.tanh(normal) @ params["v"] - y) ** 2).mean(), hidden.mean(0)
+
+    def update(state, x, y, key):
+        (loss, mean), grads = jax.value_and_grad(loss_of, has_aux=True)(state["params"], x, y, key)
+        updates, moments = optimizer.update(grads, state["opt"], state["params"])
+        params = optax.apply_updates(state["params"], updates)
+        return {"params": params, "opt": moments, "mean": (state["mean"] + mean) / 2}, loss
+
+    jitted = jax.jit(update, donate_argnums=0, out_shardings=copied)
+    return (
+        jax.jit(new_state, out_shardings=copied)(),
+        lambda state, x, y: jitted(state, x, y, run.key()),
+        lambda state: [np.asarray(leaf) for leaf in jax.tree.leaves(state)],
+        by_row,
+    )
+
+
+def go_wrong(kind, step):
+    if kind == "exception":
+        raise ValueError(f"fault at step {step}")
+    if kind == "segfault":
+        ctypes.string_at(0)
+    if kind == "hang":
+        time.sleep(600)
+    if kind == "preemption":
+        os.killpg(0, signal.SIGTERM)  # Its loader workers get it too, as from a scheduler.
+    if kind == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+with distops.init("jax" if LAYOUT == "jax" else "torch", seed=7, save_every=3, log_every=2) as run:
+    state, step, arrays, sharding = (jax_job if LAYOUT == "jax" else torch_job)(run)
+    data = run.loader(Noisy(), batch_size=4, shuffle=True, num_workers=1, sharding=sharding)
+    state = run.restore(state)
+    fault = FAULTS[run.world.attempt] if run.world.attempt < len(FAULTS) else {"rank": None}
+    fault_step = run.step + fault["after"] if fault["rank"] == run.world.rank else None
+    for x, y in run.steps(data, until=STEPS):
+        if run.step == fault_step:
+            go_wrong(fault["kind"], run.step)
+        state, loss = step(state, x, y)
+        run.log({"loss": loss})
+        if run.should_save:
+            run.save(state)
+            if fault_step and run.step >= fault_step and fault["kind"] == "kill_in_save":
+                time.sleep(fault["delay_s"])
+                go_wrong("kill", run.step)
+    digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays(state))).hexdigest()
+    (run.dir / f"digest-{run.world.rank}").write_text(digest)
