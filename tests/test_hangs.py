@@ -57,7 +57,7 @@ def test_an_unmodified_jax_job_is_reported_shown_and_not_harmed(jobs):
 @pytest.mark.parametrize(
     "setup",
     [
-        "import torch; torch.distributed.init_process_group('gloo'); step = torch.distributed.barrier",
+        "import torch.distributed as d; d.init_process_group('gloo'); step = d.barrier",
         "import jax; jax.distributed.initialize(); step = lambda: jax.numpy.ones(2) + 1",
     ],
     ids=["torch", "jax"],

@@ -14,7 +14,7 @@ TRAINING = """
         state = run.restore({"step": 0})
         assert state["step"] == run.step
         for _ in run.steps(run.loader(range(999), batch_size=1, num_workers=1), until=10**6):
-            print("pid", os.getpid()) if run.step % 20 == 5 else None
+            print("at work as", os.getpid()) if run.step % 20 == 5 else None
             time.sleep(600 if run.step == 5 and "stall" in sys.argv else 0.01)
             if run.should_save and "forgetful" not in sys.argv:
                 run.save({"step": run.step})
@@ -23,7 +23,7 @@ TRAINING = """
 
 def start(jobs, *arguments, ranks=1, flags=(), **options):
     job = jobs.launch("-n", ranks, *flags, jobs.script(TRAINING), *arguments, **options)
-    job.wait_for_output("pid", ranks)
+    job.wait_for_output("at work as", ranks)
     return job
 
 
@@ -36,7 +36,7 @@ def test_a_signal_to_the_launcher_one_rank_or_everyone_saves_one_step(jobs, back
         ("all", signal.SIGTERM),
     ):
         job = start(jobs, ranks=2, flags=("--backend", backend, "--run-dir", "run"))
-        rank = psutil.Process(int(re.search(r"\[rank 1\] pid (\d+)", job.output)[1]))
+        rank = psutil.Process(int(re.search(r"\[rank 1\] at work as (\d+)", job.output)[1]))
         for process in {"launcher": [job.process], "rank": [rank], "all": job.processes()}[whom]:
             process.send_signal(signum)
         step = int(
@@ -49,7 +49,7 @@ def test_a_signal_to_the_launcher_one_rank_or_everyone_saves_one_step(jobs, back
 
 def test_ranks_agree_on_saving_by_time(jobs):
     job = start(jobs, ranks=2, flags=("--backend", "torch"), env={"EVERY": "0.3s"})
-    job.wait_for_output("pid", 16)
+    job.wait_for_output("at work as", 16)
     assert "saved and stopped" in jobs.start("distops", "stop").ends_with(0).output
     assert 3 <= len(list(job.ends_with(75).run_dir.glob("checkpoints/*"))) < 100
 
@@ -77,7 +77,7 @@ def test_without_a_save_the_code_is_the_signals_and_nothing_restarts(jobs, how, 
 
 def test_a_run_saves_on_a_signal_under_plain_python_too(jobs):
     job = jobs.start(sys.executable, "-u", jobs.script(TRAINING))
-    job.wait_for_output("pid")
+    job.wait_for_output("at work as")
     assert "run this there, and for a job that" in jobs.start("distops", "stop").ends_with(2).output
     job.process.terminate()
     assert job.code == 75

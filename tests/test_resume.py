@@ -75,7 +75,7 @@ def test_a_forked_rank_is_like_a_spawned_one(jobs):
     [
         ("import os; RANK = os.environ['RANK']", "read RANK"),
         (
-            "import threading, time; threading.Thread(target=time.sleep, args=(9,), daemon=True).start()",
+            "import threading; threading.Timer(9, print).start()",
             "started a thread",
         ),
         ("import random; random.seed(0)", "set a random seed"),
@@ -93,7 +93,8 @@ def test_a_resume_continues_the_wandb_run_and_says_what_is_not_exact(jobs):
     script = jobs.script("""
         import torch, distops
         with distops.init(seed=0, trackers=["wandb"]) as run:
-            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), static_graph=True)
+            DDP = torch.nn.parallel.DistributedDataParallel
+            model = DDP(torch.nn.Linear(1, 1), static_graph=True)
             run.restore({"model": model})
             for batch in run.steps(list("abc"), until=run.step + 2):
                 print("batch", batch)

@@ -47,11 +47,15 @@ def _preload(modules: list[str], script_folder: str, read: set[str]) -> str | No
     """Gives the reason where a fork would be unsafe, or would change the results."""
     import numpy as np
 
+    def note_read(_: object, name: str) -> None:
+        if sys._getframe(2).f_code.co_name != "__iter__":  # A search through all asks for none.
+            read.add(name)
+
     seeded: list[object] = []
     sys.path.insert(0, script_folder)
     try:
         with (
-            _spying(type(os.environ), "__getitem__", lambda _, name: read.add(name)),
+            _spying(type(os.environ), "__getitem__", note_read),
             _spying(random, "seed", lambda *_, **__: seeded.append(1)),
             _spying(np.random, "seed", lambda *_, **__: seeded.append(1)),
         ):

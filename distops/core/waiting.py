@@ -23,7 +23,11 @@ _NEEDS_EVERY_RANK = (
     ("distops/backends/jax.py", "all_reduce"),
 )
 _JAX_EXIT_BARRIER = (("jax/_src/distributed.py", "shutdown"),)
-_STORAGE_WAITS = (("checkpoint/reader.py", "read"), ("checkpoint/commit.py", "finish"))
+_STORAGE_WAITS = (
+    ("checkpoint/reader.py", "read"),
+    ("checkpoint/commit.py", "finish"),
+    ("trackers/lane.py", "wait_until_closed"),
+)
 _COMPILERS = (
     *("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py"),
     *("torch/_inductor/async_compile.py", "torch/utils/cpp_extension.py", "/triton/compiler/"),
@@ -62,7 +66,7 @@ def is_leaving(frame: FrameType | None) -> bool:
 
 
 def is_slow_work(frame: FrameType | None) -> bool:
-    """Compiling, or reading or writing a checkpoint, which may take long and show nothing."""
+    """Compiling, or waiting for storage or a tracker, which may take long and show nothing."""
     if _is_inside(frame, _STORAGE_WAITS):
         return True
     while frame is not None:

@@ -1,7 +1,9 @@
 """Makes batches, in this process or in workers, with random numbers that depend on neither."""
 
+import atexit
 import collections
 import contextlib
+import functools
 import multiprocessing
 import os
 import random
@@ -9,7 +11,7 @@ import signal
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ProcessPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -54,27 +56,39 @@ def collate_numpy(samples: list[Any]) -> Any:
     return samples if isinstance(first, str | bytes) else np.stack(samples)
 
 
-class WorkerStart(NamedTuple):
-    """Runs first in each worker."""
+class WorkerStart:
+    """Runs first in each worker.
 
-    users: Callable[[int], object] | None
+    Schedulers signal every process of a job, and a dead worker would break the last save. So a
+    worker ends only for its supervisor, for a rank that is exiting, or when its rank is gone.
+    """
+
+    def __init__(self, users: Callable[[int], object] | None = None) -> None:
+        self._users, self._is_exiting = users, _exit_flag(os.getpid())
 
     def __call__(self, worker: int = 0) -> None:
-        # Schedulers signal every process of a job, and a dead worker would break the last save.
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-        threading.Thread(target=_obey_only_the_job, args=(os.getppid(),), daemon=True).start()
-        if self.users:
-            self.users(worker)
+        threading.Thread(target=self._await_the_end, args=(os.getppid(),), daemon=True).start()
+        if self._users:
+            self._users(worker)
+
+    def _await_the_end(self, parent: int) -> None:
+        supervisor = int(os.environ.get(variables.SUPERVISOR_PID, "-1"))
+        while os.getppid() == parent and not self._is_exiting.value:
+            received = signal.sigtimedwait(_STOP_SIGNALS, 0.5)
+            if received and received.si_pid == supervisor:
+                break
+        os._exit(0)
 
 
-def _obey_only_the_job(parent: int) -> None:
-    supervisor = int(os.environ.get(variables.SUPERVISOR_PID, parent))
-    while os.getppid() == parent:
-        received = signal.sigtimedwait(_STOP_SIGNALS, 1.0)
-        is_ours = received and received.si_pid in (parent, supervisor)
-        if received and is_ours and received.si_signo == signal.SIGTERM:
-            break
-    os._exit(0)
+@functools.cache
+def _exit_flag(pid: int) -> Any:
+    """Set before multiprocessing's own exit handler terminates the workers and waits for them."""
+    import multiprocessing.util
+
+    flag = multiprocessing.RawValue("b", 0)
+    atexit.register(setattr, flag, "value", 1)
+    return flag
 
 
 class TorchBatches:
@@ -123,7 +137,9 @@ class NumpyBatches:
         if not self._workers:
             yield from map(self._maker.__getitem__, tasks)
             return
-        pool = ProcessPoolExecutor(self._workers, self._context, _adopt, (self._maker,))
+        pool = ProcessPoolExecutor(
+            self._workers, self._context, _adopt, (self._maker, WorkerStart())
+        )
         with contextlib.ExitStack() as stack:
             stack.callback(pool.shutdown, wait=False, cancel_futures=True)
             ahead: collections.deque[Future[Any]] = collections.deque()
@@ -146,10 +162,10 @@ class _Tasks:
 _maker: BatchMaker
 
 
-def _adopt(maker: BatchMaker) -> None:
+def _adopt(maker: BatchMaker, start: WorkerStart) -> None:
     global _maker
     _maker = maker
-    WorkerStart(None)()
+    start()
 
 
 def _make(task: Task) -> Any:

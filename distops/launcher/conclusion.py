@@ -76,7 +76,8 @@ class Restarts:
             culprit and not culprit.lost_peer and (culprit.kind, culprit.code) != ("signal", 137)
         )
         if culprit and is_own and (culprit.step or lasted_s < _EARLY_S):
-            self._errors[key := (culprit.step, error_key(culprit))] += 1
+            place = cause.views[culprit.rank].stack if isinstance(cause, Hang) else ()
+            self._errors[key := (culprit.step, error_key(culprit), place)] += 1
             if self._errors[key] == _BUG_AFTER:
                 where = f"at step {culprit.step:,}" if culprit.step else "at the start"
                 return False, (

@@ -19,14 +19,14 @@ class Progress:
     def update(self, now: float) -> None:
         alive = [rank for rank in self._ranks if not rank.has_left]
         was_slow_work = self._is_slow_work
-        self._is_slow_work = any(r.status.get("is_slow_work") for r in alive) and not any(
-            rank.silence(now) == "stopped" for rank in alive
-        )
+        is_busy = any(rank.status.get("is_slow_work") for rank in alive)
+        is_any_stopped = any(rank.silence(now) == "stopped" for rank in alive)
+        self._is_slow_work = (is_busy and not is_any_stopped) or all(r.has_finished for r in alive)
         marks = [
             (
                 rank.step,
                 {name: n for name, n in rank.counts.items() if name != "jax"},
-                rank.has_left,
+                rank.has_finished,
             )
             for rank in self._ranks
         ]

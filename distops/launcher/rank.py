@@ -46,6 +46,11 @@ class Rank:
         return not self.is_alive or self._is_wound_up or bool(self.status.get("is_leaving"))
 
     @property
+    def has_finished(self) -> bool:
+        """Its script is through, though exit handlers and Python's unloading may take long."""
+        return self.has_left or self._ending is not None
+
+    @property
     def counts(self) -> dict[str, int]:
         counts: dict[str, int] = self.status.get("counts", {})
         return counts
@@ -58,7 +63,7 @@ class Rank:
 
     def silence(self, now: float) -> str:
         """Why its probe does not answer: "stopped" or "gil". Empty where it does."""
-        if self._dumps is None or self.has_left or now - self._status_at < _SILENT_S:
+        if self._dumps is None or self.has_finished or now - self._status_at < _SILENT_S:
             return ""
         return "stopped" if is_stopped(self._dumps.pid) else "gil"
 
@@ -74,7 +79,7 @@ class Rank:
         return self._dumps is not None and bool(self._dumps.main_stack())
 
     def view(self, now: float) -> View:
-        if self.has_left:
+        if self.has_left or (self.has_finished and now - self._status_at > _SILENT_S):
             return View(self.number, state="left")
         if self._dumps is None:
             return View(self.number, state="stopped" if is_stopped(self.pid) else "unprobed")

@@ -1,9 +1,11 @@
 """Finds Python tracebacks in a log, and cuts them down to what fits in a verdict."""
 
 import itertools
+import os
 import re
 
 _START = "Traceback (most recent call last):"
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _RUNNER = "distops/core/script.py"
 _FRAME = re.compile(r'^[ |]*File "([^"]+)", line \d+')
 _CARETS = re.compile(r"^[ |]*[~^]+\s*$")
@@ -62,4 +64,6 @@ def first_cause(traceback: str) -> str:
 
 
 def _is_own(frame: str) -> bool:
-    return not re.search(r"(?:site|dist)-packages/|/lib/python3|<frozen ", frame)
+    return not (
+        _PACKAGE in frame or re.search(r"(?:site|dist)-packages/|/lib/python3|<frozen ", frame)
+    )
