@@ -16,7 +16,6 @@ from distops import Checkpointer, DistopsError, load
 from distops.checkpoint import manifest as manifests
 from distops.checkpoint import plan as plans
 from distops.checkpoint import reader as readers
-from distops.checkpoint.flatten import Held
 
 
 @st.composite
@@ -60,7 +59,7 @@ def test_any_cut_of_an_array_is_written_once_and_fills_any_other(data, shape, si
         patch.setattr(readers, "BLOCK_BYTES", 24)
         patch.setattr(readers, "_SCRATCH_BYTES", 48)
         plan = plans.make_plan(
-            [[Held("a", "jax", "int32", shape, tuple(own), None)] for own in by_rank]
+            [[("a", "jax", "int32", shape, tuple(own), None)] for own in by_rank]
         )
         storage, chunks = Memory(), []
         for own, pieces in zip(by_rank, plan.pieces, strict=True):
@@ -79,9 +78,7 @@ def test_any_cut_of_an_array_is_written_once_and_fills_any_other(data, shape, si
 
 
 def test_replicas_are_dealt_out_evenly_among_many_ranks():
-    held = [
-        Held(f"w{n}", "torch", "float32", (4096 * (n + 1), 1024), None, None) for n in range(30)
-    ]
+    held = [(f"w{n}", "torch", "float32", (4096 * (n + 1), 1024), None, None) for n in range(30)]
     loads = [sum(math.prod(p.shape) for p in own) for own in plans.make_plan([held] * 64).pieces]
     assert max(loads) < 1.2 * sum(loads) / 64
 

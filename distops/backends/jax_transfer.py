@@ -21,9 +21,9 @@ def facts(array: Any) -> Facts:
     # A description has no values, and `shards` says so.
     is_spread |= isinstance(array, jax.ShapeDtypeStruct) or array.is_deleted()
     if not _is_key(array):
-        return Facts("jax", array.dtype.name, array.shape, id(array), is_spread)
+        return ("jax", array.dtype.name, array.shape, id(array), is_spread)
     data = _key_data_shape(array)
-    return Facts(f"key:{_key_impl(array)}", data.dtype.name, data.shape, None, is_spread)
+    return (f"key:{_key_impl(array)}", data.dtype.name, data.shape, None, is_spread)
 
 
 def shards(array: Any) -> list[Shard]:
@@ -56,7 +56,8 @@ def buffers(target: Any) -> list[Shard]:
 
 
 def filled(target: Any, buffers: list[Shard]) -> Any:
-    shape, by_offset = facts(target).shape, dict(buffers)
+    _, dtype, shape, _, _ = facts(target)
+    by_offset = dict(buffers)
     # A Python number keeps a scalar weakly typed, so that jit does not compile again.
     is_weak = not shape and getattr(target, "weak_type", False)
     if is_weak:
@@ -67,9 +68,7 @@ def filled(target: Any, buffers: list[Shard]) -> Any:
         blocks = _blocks(target, shape)
         parts = [jax.device_put(by_offset[at], device) for device, (at, _) in blocks.items()]
         sharding = _sharding(target)
-        array = jax.make_array_from_single_device_arrays(
-            shape, sharding, parts, dtype=facts(target).dtype
-        )
+        array = jax.make_array_from_single_device_arrays(shape, sharding, parts, dtype=dtype)
     return jax.random.wrap_key_data(array, impl=_key_impl(target)) if _is_key(target) else array
 
 

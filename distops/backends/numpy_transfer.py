@@ -14,7 +14,7 @@ def accepts(kind: type) -> bool:
 
 
 def facts(array: Any) -> Facts:
-    return Facts("numpy", array.dtype.name, array.shape, None, False)
+    return ("numpy", array.dtype.name, array.shape, None, False)
 
 
 def shards(array: Any) -> list[Shard]:

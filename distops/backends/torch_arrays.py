@@ -38,14 +38,13 @@ def shards(array: Any) -> list[Shard]:
 
 
 def to_numpy(block: Any) -> np.ndarray:
-    block = block.detach().cpu().resolve_conj().resolve_neg()
-    name = str(block.dtype).removeprefix("torch.")
-    if name == "bfloat16" or name.startswith("float8"):
+    try:
+        return block.numpy(force=True)  # type: ignore[no-any-return]
+    except TypeError:  # NumPy has no bfloat16 and no float8 of its own.
         import ml_dtypes
 
-        bits = block.view(_SAME_WIDTH[block.itemsize]).numpy()
-        return np.asarray(bits.view(getattr(ml_dtypes, name)))
-    return np.asarray(block.numpy())
+        bits = block.detach().view(_SAME_WIDTH[block.itemsize]).numpy(force=True)
+        return np.asarray(bits.view(getattr(ml_dtypes, str(block.dtype).removeprefix("torch."))))
 
 
 def read_scalar(array: Any) -> Number | Pending:

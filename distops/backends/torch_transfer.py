@@ -26,12 +26,12 @@ def accepts(kind: type) -> bool:
 def facts(array: Any) -> Facts:
     dtype, shape = _dtype_name(array.dtype), array.shape
     if type(array) not in _PLAIN and spans_ranks(array):
-        return Facts("dtensor", dtype, shape, id(array), True)
+        return ("dtensor", dtype, shape, id(array), True)
     if array.layout is not torch.strided or array.is_meta:
         what = "on the meta device; call to_empty()" if array.is_meta else "sparse; call to_dense()"
         raise DistopsError(f"it is {what} first")
     address = array.data_ptr()
-    return Facts("torch", dtype, shape, address and (address, shape, array.stride(), dtype), False)
+    return ("torch", dtype, shape, address and (address, shape, array.stride(), dtype), False)
 
 
 def shards(array: Any) -> list[Shard]:
@@ -46,31 +46,27 @@ def copier(blocks: Sequence[Any], into: Sequence[np.ndarray], memory: Any) -> Co
     if any(block.is_cuda for block in blocks):
         _pin(memory)
     tensors = [_from_numpy(view) for view in into]
-    is_large = [view.nbytes >= _MEMCPY_BYTES for view in into]
+    large = [index for index, view in enumerate(into) if view.nbytes >= _MEMCPY_BYTES]
 
     def copy(blocks: Sequence[Any]) -> None:
-        devices = set()
+        by_numpy = {index for index in large if blocks[index].is_cpu}
+        for index in by_numpy:
+            np.copyto(into[index], to_numpy(blocks[index]))
+        rest = [index for index in range(len(blocks)) if index not in by_numpy]
         with torch.no_grad():
-            for view, tensor, block, large in zip(into, tensors, blocks, is_large, strict=True):
-                if not block.is_cpu:
-                    tensor.copy_(block, non_blocking=True)
-                    devices.add(block.device)
-                elif large:
-                    np.copyto(view, to_numpy(block))
-                else:
-                    tensor.copy_(block)
-        for device in devices:
+            for index in rest:
+                tensors[index].copy_(blocks[index], True)  # Without waiting for a device.
+        for device in {blocks[index].device for index in rest if not blocks[index].is_cpu}:
             torch.accelerator.current_stream(device).synchronize()
 
     return copy
 
 
 def buffers(target: Any) -> list[Shard]:
+    if _is_shareable(target):
+        return [Shard(offset, to_numpy(block)) for offset, block in shards(target)]
     dtype = numpy_dtype(_dtype_name(target.dtype))
-    return [
-        Shard(offset, to_numpy(block) if _is_shareable(block) else np.empty(block.shape, dtype))
-        for offset, block in shards(target)
-    ]
+    return [Shard(offset, np.empty(block.shape, dtype)) for offset, block in shards(target)]
 
 
 def filled(target: Any, buffers: list[Shard]) -> Any:

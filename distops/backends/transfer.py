@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from importlib import import_module
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -11,14 +11,10 @@ from distops.backends.arrays import Shard
 
 Shape = tuple[int, ...]
 Copier = Callable[[Sequence[Any]], None]
-
-
-class Facts(NamedTuple):
-    kind: str  # torch, dtensor, jax, numpy, or key:<implementation> for a typed JAX key.
-    dtype: str
-    shape: Shape
-    identity: Hashable | None  # Equal for tied weights.
-    is_spread: bool  # Over ranks or devices, so that it has to be asked for its shards.
+# An array's kind (torch, dtensor, jax, numpy, or key:<implementation>), dtype and shape; a value
+# that is equal for tied weights; and whether it is spread over ranks or devices. A named tuple
+# would add a tenth to a save of many small tensors.
+Facts = tuple[str, str, Shape, Hashable | None, bool]
 
 
 class Mover(Protocol):

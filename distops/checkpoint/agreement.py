@@ -1,6 +1,7 @@
 """Before a save, the ranks make sure that they hold one state, and agree on a plan for it."""
 
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import xxhash
@@ -33,6 +34,8 @@ class Agreement:
         self._plan: Plan | None = None
         self._differing: set[str] = set()
         self._turn = 0
+        self._trees: list[nodes.Node] = []
+        self._trees_digest = ""
 
     def reach(
         self, step: int, state: Flattened, trees: list[nodes.Node], metrics: dict[str, Any]
@@ -40,7 +43,9 @@ class Agreement:
         """Collective. The plan, the trees of all ranks as one, and each rank's metrics."""
         is_as_planned = state.held == self._held
         samples = self._sample(state, everything=not is_as_planned)
-        mine = Report(step, metrics, self._digest(trees), self._digest(samples), is_as_planned)
+        if trees != self._trees:
+            self._trees, self._trees_digest = trees, self._digest(trees)
+        mine = Report(step, metrics, self._trees_digest, self._digest(samples), is_as_planned)
         reports = [Report(*report) for report in self._gather(mine)]
         if len(steps := {report.step for report in reports}) > 1:
             raise DistopsError(
@@ -83,10 +88,10 @@ class Agreement:
             return {}
         self._turn += 1
         stride = 1 if everything else len(state.held) // _SAMPLED_ARRAYS + 1
-        keys = {held.key for held in state.held[self._turn % stride :: stride]} | state.buffers
+        keys = {held[0] for held in state.held[self._turn % stride :: stride]} | state.buffers
         own = nodes.of_rank("", self._backend.rank)
         samples = {}
-        for key in sorted(keys - self._differing - state.shards.keys()):
+        for key in sorted(key for key in keys - self._differing if key not in state.shards):
             if not any(key.startswith(marked + own) for marked in state.own_trees):
                 mover, array = state.arrays[key]
                 values = mover.sample(array, None if key in state.buffers else _SAMPLED_VALUES)
@@ -113,11 +118,11 @@ class Agreement:
 
     def _gather_held(self, held: list[Held]) -> list[list[Held]]:
         if len(set(self._backend.all_gather(self._digest(held).encode()))) == 1:
-            return [[each._replace(shape=tuple(each.shape)) for each in held]] * self._backend.size
-        return [list(map(_from_json, rows)) for rows in gather_json(self._backend, held)]
+            return [[_as_tuples(each) for each in held]] * self._backend.size
+        return [list(map(_as_tuples, rows)) for rows in gather_json(self._backend, held)]
 
 
-def _from_json(row: list[Any]) -> Held:
+def _as_tuples(row: Sequence[Any]) -> Held:
     key, kind, dtype, shape, blocks, same_as = row
     spans = None if blocks is None else tuple((tuple(at), tuple(extent)) for at, extent in blocks)
-    return Held(key, kind, dtype, tuple(shape), spans, same_as)
+    return (key, kind, dtype, tuple(shape), spans, same_as)

@@ -71,7 +71,7 @@ class Catalog:
             if not sizes or any(name.startswith(UNFINISHED) for name in sizes):
                 return entry._replace(state="unfinished", problem="its save never finished")
         try:
-            return _summarised(entry, self._parse(folder, sizes))
+            return _summarised(entry, self._parse(folder, sizes, summary_only=True))
         except (Damaged, TooNew) as error:
             state = "damaged" if isinstance(error, Damaged) else "newer"
             return entry._replace(state=state, problem=str(error))
@@ -117,14 +117,16 @@ class Catalog:
             self.storage.remove(f"{folder}/{name}")
         self.storage.remove_if_empty(folder)
 
-    def _parse(self, folder: str, sizes: Mapping[str, int]) -> Manifest:
+    def _parse(
+        self, folder: str, sizes: Mapping[str, int], *, summary_only: bool = False
+    ) -> Manifest:
         if not 0 < sizes.get(manifests.NAME, 0) <= manifests.MAX_BYTES:
             raise Damaged(f"{manifests.NAME} is missing, empty or larger than 1 GiB")
         try:
             data = self.storage.read(f"{folder}/{manifests.NAME}".lstrip("/"))
         except FileNotFoundError:
             raise Damaged(f"{manifests.NAME} is missing") from None
-        return manifests.parse(data, f"{self.storage.root}/{folder}")
+        return manifests.parse(data, f"{self.storage.root}/{folder}", summary_only=summary_only)
 
 
 def best_rule(entries: Sequence[Entry]) -> Best | None:

@@ -23,7 +23,7 @@ _log = get_logger("distops")
 
 
 class Order(NamedTuple):
-    folder: str
+    opened: tuple[str, int] | None  # The folder and its sequence number, if they are known.
     token: str
     files: Sequence[StagedFile]
     own_trees: dict[str, Any]
@@ -34,23 +34,27 @@ class Order(NamedTuple):
 
 class Commit(threading.Thread):
     def __init__(
-        self, backend: Backend, catalog: Catalog, order: Order, on_done: Callable[[Order], None]
+        self,
+        backend: Backend,
+        catalog: Catalog,
+        order: Order,
+        on_done: Callable[[int, str], None] | None,
     ) -> None:
         super().__init__(name="distops-save", daemon=True)
         self._backend, self._catalog, self.order, self._on_done = backend, catalog, order, on_done
-        self._storage = catalog.storage
+        self._storage, self.step = catalog.storage, order.manifest["step"]
+        self._folder, self._sequence = order.opened or ("", 0)
         self.error: str | None = None
 
     def run(self) -> None:
         try:
+            if not (self._folder or self._open_folder()):
+                return
             receipt = self._write_files()
             if self._backend.rank == 0:
                 self._commit(receipt)
             else:
-                self._backend.post(
-                    self._mailbox(self._backend.rank),
-                    zlib.compress(json.dumps(receipt).encode(), 1),
-                )
+                self._send(f"{self._backend.rank}/receipt", receipt)
         except Exception as error:
             self._fail(error)
 
@@ -60,7 +64,19 @@ class Commit(threading.Thread):
 
     def _fail(self, error: Exception) -> None:
         self.error = self.error or f"rank {self._backend.rank}: {_describe(error)}"
-        _log.error("saving %s failed: %s", self.order.folder, _describe(error))
+        _log.error("saving step %d failed: %s", self.step, _describe(error))
+
+    def _open_folder(self) -> bool:
+        """False where the main rank has failed to."""
+        if self._backend.rank:
+            self._folder = self._receive(f"{self._backend.rank}/folder")
+            return bool(self._folder)
+        try:
+            self._folder, self._sequence = self._catalog.begin(self.step, self.order.token)
+        finally:
+            for rank in range(1, self._backend.size):
+                self._send(f"{rank}/folder", self._folder)
+        return True
 
     def _write_files(self) -> dict[str, Any] | None:
         try:
@@ -86,24 +102,28 @@ class Commit(threading.Thread):
         except RuntimeError:  # From Python 3.12, no thread starts once the script has ended.
             describe()
         try:
-            self._storage.write_pages(f"{self.order.folder}/{name}", file.memory, file.size)
+            self._storage.write_pages(f"{self._folder}/{name}", file.memory, file.size)
         finally:
             entry.exception()  # Until then the buffer is in use.
         return entry.result()
 
     def _commit(self, own_receipt: dict[str, Any] | None) -> None:
-        folder = self.order.folder
-        receipts = [own_receipt, *map(self._await_receipt, range(1, self._backend.size))]
+        folder = self._folder
+        receipts = [
+            own_receipt,
+            *(self._receive(f"{n}/receipt") for n in range(1, self._backend.size)),
+        ]
         if None in receipts:
             self._catalog.remove(folder)  # The room may be needed.
             return
         if self.order.after is not None:
             self.order.after.wait(_AFTER_TIMEOUT_S)
-        manifest = _assemble(self.order.manifest, receipts)
+        manifest = _assemble({"sequence": self._sequence, **self.order.manifest}, receipts)
         self._storage.write(f"{folder}/{manifests.NAME}", manifests.dump(manifest))
         self._catalog.note_saved(folder, manifest)
         try:
-            self._on_done(self.order)
+            if self._on_done:
+                self._on_done(self.step, folder)
             self._storage.remove(f"{folder}/{UNFINISHED}{self.order.token}")
             if self.order.keep is not None:
                 for entry in expendable(self._catalog.entries(), self.order.keep, manifest["best"]):
@@ -111,16 +131,17 @@ class Commit(threading.Thread):
         except OSError as error:
             _log.warning("%s is saved, but tidying up failed: %s", folder, _describe(error))
 
-    def _await_receipt(self, rank: int) -> Any:
+    def _send(self, name: str, content: Any) -> None:
+        data = zlib.compress(json.dumps(content).encode(), 1)
+        self._backend.post(f"save/{self.order.token}/{name}", data)
+
+    def _receive(self, name: str) -> Any:
         started = time.monotonic()
-        while (data := self._backend.collect(self._mailbox(rank))) is None:
+        while (data := self._backend.collect(f"save/{self.order.token}/{name}")) is None:
             if (waited_s := time.monotonic() - started) > _RECEIPT_TIMEOUT_S:
-                raise TimeoutError(f"rank {rank} has not written its share after an hour")
+                raise TimeoutError(f"the message {name!r} has not come after an hour")
             time.sleep(min(0.001 + waited_s / 50, 0.1))
         return json.loads(zlib.decompress(data))
-
-    def _mailbox(self, rank: int) -> str:
-        return f"save/{self.order.token}/{rank}"
 
 
 def _assemble(head: dict[str, Any], receipts: list[Any]) -> dict[str, Any]:

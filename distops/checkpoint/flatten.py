@@ -1,7 +1,7 @@
 """Takes a state apart into its arrays, by key, and a tree of everything else."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 from distops.backends.arrays import Shard
 from distops.backends.transfer import Mover, Shape, mover_of
@@ -14,15 +14,10 @@ from distops.core.errors import DistopsError
 _MAX_DEPTH = 100
 
 
-class Held(NamedTuple):
-    """What one rank has of one array. Plain data, which the ranks exchange to make a plan."""
-
-    key: str
-    kind: str
-    dtype: str
-    shape: Shape
-    blocks: tuple[tuple[Shape, Shape], ...] | None  # Offsets and shapes; None for all of it.
-    same_as: str | None  # The key that it is tied to.
+# What one rank has of one array, as plain data that the ranks exchange to make a plan: its key,
+# kind, dtype and shape; the offsets and shapes of its blocks, or None for all of it; and the key
+# that it is tied to.
+Held = tuple[str, str, str, Shape, tuple[tuple[Shape, Shape], ...] | None, str | None]
 
 
 class Flattened:
@@ -89,7 +84,7 @@ class Flattened:
         if is_spread:
             self.shards[key] = mover.shards(array)
             blocks = tuple((offset, tuple(data.shape)) for offset, data in self.shards[key])
-        self.held.append(Held(key, kind, dtype, shape, blocks, None if first is key else first))
+        self.held.append((key, kind, dtype, shape, blocks, None if first is key else first))
         return nodes.ARRAY
 
     def _add_own(self, value: Any, key: str, depth: int) -> Node:

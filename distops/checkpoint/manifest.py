@@ -5,6 +5,7 @@ A checkpoint exists once its manifest does. docs/checkpoints.md describes the fo
 
 import json
 import math
+import operator
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -49,10 +50,10 @@ def dump(content: Mapping[str, Any]) -> bytes:
     return f'{{"format":{FORMAT},"xxh3":"{xxhash.xxh3_64_hexdigest(rest)}",'.encode() + rest
 
 
-def parse(data: bytes, where: str) -> Manifest:
+def parse(data: bytes, where: str, *, summary_only: bool = False) -> Manifest:
     """A manifest whose summary can be used. Call `check` before using its tables."""
     try:
-        manifest: Manifest = json.loads(data)
+        manifest: Manifest = (summary_only and _summary(data)) or json.loads(data)
         version = manifest["format"]
     except (ValueError, RecursionError, LookupError, TypeError):
         raise Damaged(f"{NAME} is not a whole manifest") from None
@@ -66,6 +67,14 @@ def parse(data: bytes, where: str) -> Manifest:
         raise Damaged(f"{NAME} does not match its checksum")
     _run_checks(_summary_problems(manifest, version))
     return manifest
+
+
+def _summary(data: bytes) -> Manifest | None:
+    """The fields that come first, without the time that parsing the tables would take."""
+    try:
+        return dict(json.loads(data[: data.index(b',"configs":')] + b"}"))
+    except ValueError:
+        return None
 
 
 def check(manifest: Manifest, sizes: Mapping[str, int]) -> None:
@@ -118,9 +127,10 @@ def _table_problems(manifest: Manifest, sizes: Mapping[str, int]) -> Iterator[st
             yield f"{key!r} has no valid shape and dtype"
         for chunk in entry["chunks"]:
             offset, extent = chunk["offset"], chunk["shape"]
-            if not _are_counts([chunk["file"], chunk["start"], *offset, *extent]) or any(
-                at + length > size for at, length, size in zip(offset, extent, shape, strict=True)
-            ):
+            is_inside = len(offset) == len(extent) == len(shape) and all(
+                map(operator.le, map(operator.add, offset, extent), shape)
+            )
+            if not (is_inside and _are_counts([chunk["file"], chunk["start"], *offset, *extent])):
                 yield f"a chunk of {key!r} lies outside it"
             size = count_bytes(entry["dtype"], extent)
             unclaimed -= size
@@ -150,11 +160,16 @@ def _tree_problems(node: nodes.Node, key: str, manifest: Manifest, is_own: bool)
         nodes.decode(node)
     else:
         for name, child in dict(children).items():
-            yield from _tree_problems(child, nodes.join(key, name), manifest, is_own)
+            at = nodes.join(key, name)
+            if child != nodes.ARRAY or at not in manifest["arrays"]:
+                yield from _tree_problems(child, at, manifest, is_own)
 
 
 def _are_counts(numbers: list[Any]) -> bool:
-    return type(numbers) is list and all(type(n) is int and 0 <= n < 2**63 for n in numbers)
+    for number in numbers:
+        if type(number) is not int or not 0 <= number < 2**63:
+            return False
+    return type(numbers) is list
 
 
 def _fits(start: int, size: int, sums: str, file: Mapping[str, Any]) -> bool:

@@ -9,6 +9,7 @@ from distops.checkpoint.catalog import Best, Catalog, Entry, choose
 from distops.checkpoint.contents import Contents
 from distops.checkpoint.manifest import NAME, RUN_KEY, Damaged, Manifest
 from distops.checkpoint.matcher import Load, Matcher
+from distops.checkpoint.pause import collector_paused
 from distops.checkpoint.reader import Reader, Request
 from distops.checkpoint.safetensors import count_bytes
 from distops.core.errors import DistopsError
@@ -48,6 +49,7 @@ def candidates(catalog: Catalog, step: int | str, best: Best | None = None) -> l
     return choose(entries, step, best, root)
 
 
+@collector_paused()
 def restore(backend: Backend, catalog: Catalog, wish: Wish) -> Restored | None:
     """Collective. None where no checkpoint was ever finished."""
 

@@ -16,6 +16,7 @@ from distops.checkpoint.catalog import UNFINISHED, Best, Catalog, best_rule
 from distops.checkpoint.commit import Commit, Order
 from distops.checkpoint.flatten import Flattened
 from distops.checkpoint.manifest import RUN_KEY
+from distops.checkpoint.pause import collector_paused
 from distops.checkpoint.plan import Plan
 from distops.checkpoint.staging import StagedFile, stage
 from distops.core import probe
@@ -46,9 +47,10 @@ class Saver:
         self._files: list[StagedFile] = []
         self._commit: Commit | None = None
         self._configs: dict[str, str | None] = {}
-        self._is_shared = backend.size == 1
+        self._token, self._saves = "", 0
         self._has_missed_best = False
 
+    @collector_paused()
     def save(
         self,
         step: int,
@@ -72,8 +74,9 @@ class Saver:
         plan, trees, all_metrics = self._agreement.reach(int(step), flat, trees, own_metrics)
         is_unanimous = all(each == all_metrics[0] for each in all_metrics)
         merged = own_metrics if is_unanimous else _numbers(self._backend, metrics)
-        folder, sequence, token = decide_on_main(self._backend, lambda: self._begin(int(step)))
-        self._check_shared(folder, token)
+        # Later folders are opened in the background. The first shows what is wrong with the place.
+        opened = None if self._token else self._open_first_folder(int(step))
+        self._saves += 1
 
         if plan is not self._plan:
             self._plan, self._files = None, []  # The old buffers go before the new ones come.
@@ -84,7 +87,6 @@ class Saver:
         self._check_best(merged)
         manifest = {
             "step": int(step),
-            "sequence": sequence,
             "time": time.time(),
             "world_size": self._backend.size,
             "best": self._best,
@@ -94,8 +96,16 @@ class Saver:
             "run": trees[1],
             "arrays": plan.arrays,
         }
-        order = Order(folder, token, self._files, flat.own_trees, manifest, self._keep, after)
-        self._commit = Commit(self._backend, self._catalog, order, self._report_commit)
+        order = Order(
+            opened,
+            f"{self._token}{self._saves:x}",
+            self._files,
+            flat.own_trees,
+            manifest,
+            self._keep,
+            after,
+        )
+        self._commit = Commit(self._backend, self._catalog, order, self._on_commit)
         self._commit.start()
         atexit.register(self._finish_at_exit)
 
@@ -109,7 +119,7 @@ class Saver:
         self._backend.barrier()  # Which outwaits a slow disk.
         if errors := [error for error in gather_json(self._backend, commit.error) if error]:
             raise DistopsError(
-                f"step {commit.order.manifest['step']} was not saved to "
+                f"step {commit.step} was not saved to "
                 f"{self._catalog.storage.root} ({errors[0]}). The earlier checkpoints are whole; "
                 "mend the storage and save again."
             )
@@ -118,23 +128,27 @@ class Saver:
         """Give the staging memory back. A save under way keeps it for as long as it needs."""
         self._plan, self._files = None, []
 
-    def _begin(self, step: int) -> tuple[str, int, str]:
-        token = os.urandom(8).hex()
-        try:
-            # A directory that has a best keeps it, even under a script that names none.
-            self._best = self._best or best_rule(self._catalog.entries())
-            return (*self._catalog.begin(step, token), token)
-        except OSError as error:
-            raise DistopsError(
-                f"cannot save to {self._catalog.storage.root} ({error}): mend it, or name another "
-                "directory."
-            ) from error
+    def _open_first_folder(self, step: int) -> tuple[str, int]:
+        def begin() -> tuple[str, int, str]:
+            token = os.urandom(8).hex()
+            try:
+                # A directory that has a best keeps it, even under a script that names none.
+                self._best = self._best or best_rule(self._catalog.entries())
+                return (*self._catalog.begin(step, f"{token}{self._saves + 1:x}"), token)
+            except OSError as error:
+                raise DistopsError(
+                    f"cannot save to {self._catalog.storage.root} ({error}): mend it, or name "
+                    "another directory."
+                ) from error
+
+        folder, sequence, token = decide_on_main(self._backend, begin)
+        self._check_shared(folder, token)
+        self._token = token
+        return folder, sequence
 
     def _check_shared(self, folder: str, token: str) -> None:
-        if self._is_shared:
-            return
         storage, deadline = self._catalog.storage, time.monotonic() + _SHARED_WAIT_S
-        while not (sees_it := UNFINISHED + token in storage.list(folder)):
+        while not (sees_it := any(n.startswith(UNFINISHED + token) for n in storage.list(folder))):
             if time.monotonic() > deadline:
                 break
             time.sleep(0.1)
@@ -144,7 +158,6 @@ class Saver:
                 f"the checkpoint directory {storage.root} is not shared: {describe_ranks(blind)} "
                 "cannot see what rank 0 writes. Use a shared file system, s3:// or gs://."
             )
-        self._is_shared = True
 
     def _check_best(self, metrics: Mapping[str, Any]) -> None:
         is_missing = self._best and metrics and self._best[0] not in metrics
@@ -158,10 +171,6 @@ class Saver:
         for key in flat.modules.keys() - self._configs.keys():
             self._configs[key] = flat.modules[key].pretrained_config()
         return {key: text for key in flat.modules if (text := self._configs[key])}
-
-    def _report_commit(self, order: Order) -> None:
-        if self._on_commit:
-            self._on_commit(order.manifest["step"], order.folder)
 
     def _finish_at_exit(self) -> None:
         if self._commit is not None:
