@@ -66,7 +66,7 @@ def test_a_forked_rank_is_like_a_spawned_one(jobs):
     spawned, forked = (sorted(re.findall(r".*same.*", job.output)) for job in runs)
     assert spawned == forked
     assert len(set(" ".join(re.findall(r"own (.*)", runs[1].output)).split())) == 8
-    assert runs[1].output.count("imported") == 1
+    assert runs[1].output.count("] imported") == 1
     assert "the script sets MODE, but --preload has already imported" in runs[1].output
 
 
