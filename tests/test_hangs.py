@@ -1,4 +1,5 @@
 import re
+import time
 
 import pytest
 from jobs import WORKERS
@@ -73,6 +74,29 @@ def test_slow_progress_and_a_slow_start_are_never_killed(jobs, setup):
     """)
     backend = "jax" if "jax" in setup else "torch"
     jobs.launch("-n", 2, "--backend", backend, "--hang-timeout", 2, script).ends_with(0)
+
+
+def test_a_job_that_was_suspended_as_a_whole_is_not_killed(jobs):
+    script = jobs.script("""
+        import os, time, distops
+        with distops.init("single", trackers=()) as run:
+            for step in run.steps(until=3):
+                print("at step", step)
+                while step == 2 and not os.path.exists("go"):
+                    time.sleep(0.05)
+    """)
+    job = jobs.launch("--hang-timeout", 3, script)
+    job.wait_for_output("at step 2")
+    time.sleep(0.6)  # Until the supervisor has seen that step.
+    processes = job.processes()
+    for process in processes:
+        process.suspend()
+    time.sleep(3)
+    for process in processes:
+        process.resume()
+    time.sleep(0.3)
+    (jobs.folder / "go").touch()
+    job.ends_with(0)
 
 
 def test_compiling_has_the_long_allowance_in_the_middle_of_a_run_too(jobs):

@@ -6,17 +6,20 @@ from distops.launcher.job import Job
 from distops.launcher.rank import Rank
 
 _STARTUP_S = 1800.0
+_SUSPENDED_S = 2.0  # Updates come four times a second, unless the supervisor itself is stopped.
 
 
 class Progress:
     def __init__(self, job: Job, ranks: Sequence[Rank], now: float) -> None:
         self._job, self._ranks = job, ranks
-        self.last_at = now
+        self.last_at = self._updated_at = now
         self._marks: object = None
         self._jax_calls: dict[int, int] = {}
         self._has_started = self._is_slow_work = False
 
     def update(self, now: float) -> None:
+        self.last_at += self._suspended_s(now)
+        self._updated_at = now
         alive = [rank for rank in self._ranks if not rank.has_left]
         was_slow_work = self._is_slow_work
         is_busy = any(rank.status.get("is_slow_work") for rank in alive)
@@ -47,4 +50,8 @@ class Progress:
             return False
         if self._is_slow_work or not self._has_started:
             limit_s = self._job.startup_timeout_s or max(limit_s, _STARTUP_S)
-        return now - self.last_at >= limit_s
+        return now - self._suspended_s(now) - self.last_at >= limit_s
+
+    def _suspended_s(self, now: float) -> float:
+        """A job that a scheduler has suspended was not stuck meanwhile."""
+        return gap_s if (gap_s := now - self._updated_at) > _SUSPENDED_S else 0.0
