@@ -140,6 +140,25 @@ def test_a_broken_off_evaluation_starts_again_and_a_bare_stream_gets_a_warning(s
     assert "stream of loader 'bare' cannot be saved" in caplog.text
 
 
+def test_a_look_at_the_training_data_does_not_move_it_in_silence(start, caplog):
+    with start() as run:
+        loader = run.loader(range(6), batch_size=2)
+        next(iter(loader))
+        for _ in run.steps(loader, until=2):
+            with pytest.raises(DistopsError, match="a second pass would move"):
+                next(iter(loader))
+        assert [batch.tolist() for batch in loader] == [[4, 5]]
+    assert "a pass over loader 'train' was broken off" in caplog.text
+
+
+def test_persistent_workers_that_would_miss_set_epoch_get_a_warning(start, caplog):
+    dataset = Counted()
+    dataset.set_epoch = lambda epoch: None
+    with start("torch") as run:
+        run.loader(dataset, batch_size=2, num_workers=1, persistent_workers=True)
+    assert "set_epoch does not reach" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("use", "words"),
     [

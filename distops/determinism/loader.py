@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
+from distops.core.errors import DistopsError
 from distops.core.logs import get_logger
 from distops.determinism import streams
 from distops.determinism.batching import Collate, Task
@@ -23,14 +24,30 @@ class Loader:
         self.seed = seed
         self.epoch = 0  # How many are complete.
         self._used = 0  # Of this epoch, and not counting what is only prefetched.
+        self.was_broken_off = self._is_feeding = False
 
     def __iter__(self) -> Iterator[Any]:
+        if self._is_feeding:
+            raise DistopsError(
+                f"run.steps() is reading loader {self.name!r}, and a second pass would move its "
+                "position: make another loader, with its own name=."
+            )
         epoch = self.epoch
         try:
             yield from self.rest_of_epoch()
         finally:
-            if self.epoch == epoch:  # After a `break`, the next pass starts at the beginning.
+            self.was_broken_off = self.epoch == epoch
+            if self.was_broken_off:  # After a `break`, the next pass starts at the beginning.
                 self._end_epoch()
+
+    @contextlib.contextmanager
+    def feeding(self) -> Iterator[None]:
+        """While `run.steps` reads it."""
+        self._is_feeding = True
+        try:
+            yield
+        finally:
+            self._is_feeding = False
 
     def rest_of_epoch(self) -> Batches:
         if hasattr(self.dataset, "set_epoch"):
@@ -47,6 +64,7 @@ class Loader:
 
     def go_to(self, position: dict[str, Any], source_state: Any, *, is_same_world: bool) -> None:
         self.epoch, self._used = position["epoch"], position["used"]
+        self.was_broken_off = False
 
     def _end_epoch(self) -> None:
         self.epoch, self._used = self.epoch + 1, 0

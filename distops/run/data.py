@@ -39,6 +39,12 @@ class Data:
         batch_size = positive("batch_size", batch_size)
         collate = options.pop("collate_fn", None) or self._default_collate()
         self._check(name, remainder, sharding, options)
+        if options.get("persistent_workers") and hasattr(dataset, "set_epoch") and self.rank == 0:
+            get_logger("distops").warning(
+                "set_epoch does not reach the persistent workers of loader %r, so a resume may not "
+                "be exact: leave out persistent_workers=.",
+                name,
+            )
         seed, place = derive(self.seed, name), _placer(sharding)
         loader: Loader
         if _is_indexed(dataset):

@@ -40,6 +40,13 @@ class Feed:
         self._epoch = self._skipped = 0  # For data that is not a loader of ours.
         if is_resumed and source is not None and not self._loader:
             self._guess_position()
+        if self._loader and self._loader.was_broken_off and backend.rank == 0:
+            self._loader.was_broken_off = False
+            _log.warning(
+                "a pass over loader %r was broken off, so the rest of that epoch is skipped, and a "
+                "resume may not be exact: look at a batch through a loader with another name=.",
+                self._loader.name,
+            )
         # With `until` alone the data repeats; with neither, the current epoch is finished.
         self._epochs = epochs if epochs or until is not None else self._completed() + 1
         self.last_step = until
@@ -53,7 +60,8 @@ class Feed:
         if self._source is None:
             yield from ((number, number == self.last_step) for number in numbers)
             return
-        with contextlib.closing(self._batches(self._source)) as batches:
+        feeding = self._loader.feeding() if self._loader else contextlib.nullcontext()
+        with feeding, contextlib.closing(self._batches(self._source)) as batches:
             items = (
                 iter(lambda: list(itertools.islice(batches, self._accumulate)), [])
                 if self._accumulate
