@@ -1,13 +1,11 @@
 """One process of the comparison with Orbax, on arrays of GPT-2's shapes, sharded by columns."""
 
 import itertools
-import os
-import time
 from pathlib import Path
 
 import jax
 import orbax.checkpoint as orbax
-from report import compare, in_turns, slowest
+from report import blocked_and_durable, compare, in_turns
 
 import distops
 
@@ -40,17 +38,7 @@ def save_orbax():
     return theirs.wait_until_finished
 
 
-def blocked_and_durable(save):
-    jax.block_until_ready(STATE)
-    os.sync()
-    distops.barrier()
-    start = time.perf_counter()
-    wait = save()
-    blocked = time.perf_counter() - start
-    wait()
-    return slowest(blocked), slowest(time.perf_counter() - start)
-
-
+jax.block_until_ready(STATE)
 in_turns(blocked_and_durable, save_ours, save_orbax, rounds=1)
 mine, other = (
     list(zip(*s, strict=True)) for s in in_turns(blocked_and_durable, save_ours, save_orbax)

@@ -5,7 +5,6 @@ import mmap
 import os
 import shutil
 import sys
-import time
 import warnings
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import numpy as np
 import psutil
 import torch
 import torch.distributed.checkpoint as dcp
-from report import compare, in_turns, limit, slowest, timed
+from report import blocked_and_durable, compare, in_turns, limit, slowest, timed
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
@@ -76,19 +75,13 @@ def save_dcp_sync():
     return lambda: None
 
 
-def blocked_and_durable(save):
+def measure(save):
     """Neither side is charged for removing old checkpoints."""
     if distops.world().is_main:
         for folder in ("ours", "dcp"):
             for old in sorted(Path(folder).glob("*"), key=os.path.getmtime)[:-1]:
                 shutil.rmtree(old)
-        os.sync()
-    distops.barrier()
-    start = time.perf_counter()
-    wait = save()
-    blocked = time.perf_counter() - start
-    wait()
-    return slowest(blocked), slowest(time.perf_counter() - start)
+    return blocked_and_durable(save)
 
 
 def load_dcp():
@@ -126,7 +119,7 @@ def report_slowdown():
 
     def work_s(save):
         wait = save()
-        seconds = load_s(lambda: [matrix @ matrix for _ in range(500)])
+        seconds = load_s(lambda: [matrix @ matrix for _ in range(200)])
         wait()
         return seconds
 
@@ -140,13 +133,13 @@ def report_slowdown():
 def main():
     distops.barrier()
     before = psutil.Process().memory_info().rss
-    first, _ = blocked_and_durable(save_ours)
+    first, _ = measure(save_ours)
     gained = psutil.Process().memory_info().rss - before
     share = sum(path.stat().st_size for path in Path("ours").glob("*/*.safetensors")) // 2
     compare(
         f"{LAYOUT}: first save blocks",
         [first],
-        blocked_and_durable(save_dcp_async)[:1],
+        measure(save_dcp_async)[:1],
         peer="DCP",
         unit="s",
         target=1,
@@ -154,7 +147,7 @@ def main():
 
     is_small = LAYOUT == "small"
     samples = in_turns(
-        blocked_and_durable, save_ours, save_dcp_async, save_dcp_sync, rounds=3 if is_small else 5
+        measure, save_ours, save_dcp_async, save_dcp_sync, rounds=3 if is_small else 5
     )
     (blocked, durable), (their_blocked, eventually), (_, at_once) = (
         list(zip(*s, strict=True)) for s in samples

@@ -24,6 +24,17 @@ def slowest(cost):
     return distops.reduce({"cost": distops.Max(cost)})["cost"]
 
 
+def blocked_and_durable(save):
+    """Collective. `save` starts a save, and gives a function that waits for it."""
+    os.sync()
+    distops.barrier()
+    start = time.perf_counter()
+    wait = save()
+    blocked = time.perf_counter() - start
+    wait()
+    return slowest(blocked), slowest(time.perf_counter() - start)
+
+
 def in_turns(measure, *contenders, rounds=5):
     """Each contender's samples. They alternate, since a machine's speed drifts."""
     return zip(*[[measure(each) for each in contenders] for _ in range(rounds)], strict=True)

@@ -37,7 +37,7 @@ def test_an_installed_distops_launches_without_any_framework(jobs, source):
     run(sys.executable, "-m", "pip", "--python", home / "bin/python", *install, *wheels.iterdir())
     # The core dependencies are linked in, so that this test needs no network.
     (packages,) = home.glob("lib/*/site-packages")
-    for name in ("psutil", "numpy"):
+    for name in ("psutil", "numpy", "xxhash"):
         for top in {file.parts[0] for file in metadata.files(name)} - {".."}:
             (packages / top).symlink_to(metadata.distribution(name).locate_file(top))
     assert (packages / "distops/py.typed").exists()

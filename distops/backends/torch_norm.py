@@ -30,12 +30,13 @@ def grad_norm(source: Any, scaler: Any, group: Any) -> Any:
             part = torch.zeros((), dtype=torch.float64, device=device)
             for copies, blocks in by_copies.items():
                 part += _sum_of_squares(blocks, device) / copies
+            part = part.to(mesh.device_type)  # Offloaded gradients are on the CPU; NCCL is not.
             for mesh_group in mesh.get_all_groups():
                 dist.all_reduce(part, group=mesh_group)
-            total += part
+            total += part.to(device)
         if group is not None:
             group = group.get_group() if hasattr(group, "get_group") else group
-            if not owners and dist.get_backend(group) == "nccl":
+            if total.is_cpu and dist.get_backend(group) == "nccl":
                 total = total.cuda()
             dist.all_reduce(total, group=group)
         norm = total.sqrt()

@@ -1,4 +1,4 @@
-"""From how an attempt ended to an exit code, last words, and whether to try again. Pure."""
+"""From how an attempt ended to an exit code, last words, and whether to try again."""
 
 import os
 from collections import Counter

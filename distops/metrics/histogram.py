@@ -19,8 +19,8 @@ _BATCH = 1 << 22
 class Histogram:
     """The values of an array. Making one waits for the device.
 
-    `count`, `mean`, `std`, `min` and `max` are exact, and `counts` has 64 equal bins between
-    `edges`. NaN and infinity are left out of the bins and counted in `nonfinite`.
+    `count`, `mean`, `std`, `min` and `max` come from all values, and `counts` has 64 equal bins
+    between `edges`. NaN and infinity are left out of the bins and counted in `nonfinite`.
     """
 
     def __init__(self, values: Any = ()) -> None:
