@@ -143,10 +143,14 @@ def _hide_our_frames_from_hook(*, report_done: bool) -> None:
     def call_hook(kind: type[BaseException], error: BaseException, tb: Any) -> None:
         sys.excepthook = hook
         tb = sys.last_traceback = _without_our_frames(tb)
+        choice = {}
         try:
             hook(kind, error.with_traceback(tb), tb)
+        except SystemExit as chosen:
+            choice["code"] = probe.describe(chosen)["code"]
+            raise
         finally:
             if report_done:
-                probe.report("hook_done", {})
+                probe.report("hook_done", choice)
 
     sys.excepthook = call_hook

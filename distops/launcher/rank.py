@@ -113,6 +113,8 @@ class Rank:
                 self._record(ending)
             case "hook_done":
                 self.hook_done_at = now
+                if self._ending is not None and "code" in message:
+                    self._ending = self._ending._replace(code=message["code"])
             case "farewells":
                 self._farewells = message["count"]
             case "wound_up":

@@ -1,0 +1,62 @@
+"""What programs may rely on. Names and flags may be added here, and never changed or removed."""
+
+import inspect
+
+import distops
+from distops.cli.launch import make_parser
+
+SIGNATURES = """
+Breakdown(scores, *, higher_is_better=True, top=5, thresholds=(), tolerance=0.0)
+Checkpointer(directory, *, keep=3, best=None)
+Checkpointer.close(self)
+Checkpointer.restore(self, state, *, step='latest', strict=True)
+Checkpointer.save(self, step, state, *, metrics=None)
+Checkpointer.wait(self)
+Mean(value, weight=1)
+PerRank(value)
+Run.advance(self, step=None)
+Run.close(self)
+Run.key(self)
+Run.loader(self, dataset, *, batch_size, shuffle=False, remainder='drop', name='train', sharding=None, **options)
+Run.log(self, metrics)
+Run.log_model(self, model)
+Run.restore(self, state, *, step='latest', strict=True)
+Run.save(self, state, *, metrics=None)
+Run.set_data_parallel(self, rank, size)
+Run.steps(self, data=None, *, until=None, epochs=None, accumulate=None)
+Writer(directory=None, *, trackers=('tensorboard',), config=None)
+Writer.close(self, exit_code=0)
+Writer.log(self, metrics, step)
+grad_norm(model_or_grads, *, scaler=None, group=None)
+init(backend=None, *, run_dir=None, seed=None, deterministic=False, config=None, trackers=('tensorboard',), log_every=10, save_every=None, keep=3, best=None, checkpoint_dir=None)
+kill_children(pid=None, *, exclude=(), grace=2.0)
+load(path, target, *, key=None, step='latest', strict=True)
+main_first(*, per_node=False)
+parse_config(*classes, args=None)
+seed_everything(seed, *, stream=None, deterministic=False)
+setup_logging(directory=None, *, level=20)
+teardown(reason=None, *, code=1)
+weight_stats(model, layers='*')
+"""  # noqa: E501
+NAMES = """DistopsError Histogram Image Max Min Preempted Rate Sum Text World barrier
+count_parameters get_logger memory_stats quiet read_metrics reduce trackers world"""
+FLAGS = """-n -m --no-python --backend --run-dir --console-ranks --grace --max-restarts --preload
+--preempt-grace --hang-timeout --hang-warning --startup-timeout --oversubscribe --dry-run"""
+
+
+def test_signatures_stay_as_they_are():
+    for line in SIGNATURES.strip().splitlines():
+        name, target = line.partition("(")[0], distops
+        for part in name.split("."):
+            target = getattr(target, part)
+        parameters = inspect.signature(target).parameters.values()
+        bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+        assert f"{name}{bare}" == line
+
+
+def test_names_and_flags_stay():
+    with_signatures = {line.partition("(")[0].partition(".")[0] for line in SIGNATURES.split("\n")}
+    assert set(distops.__all__) == (with_signatures | set(NAMES.split())) - {""}
+    assert set(FLAGS.split()) <= {
+        f for action in make_parser()._actions for f in action.option_strings
+    }
