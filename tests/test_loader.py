@@ -1,5 +1,6 @@
 import random
 import re
+import types
 
 import numpy as np
 import pytest
@@ -82,14 +83,18 @@ def test_evaluation_on_real_ranks_equals_a_single_process(jobs):
 
 @pytest.mark.parametrize("limit", [{"until": 7}, {"epochs": 3}])
 @pytest.mark.parametrize("seed", [None, 3])
-@pytest.mark.parametrize("source", [Counted, Stream])
-def test_a_resume_goes_on_from_every_step(start, source, seed, limit):
+@pytest.mark.parametrize(
+    ("source", "remainder"), [(Counted, "drop"), (Stream, "drop"), (Stream, "pad")]
+)
+def test_a_resume_goes_on_from_every_step(start, source, remainder, seed, limit):
     def train(step=None):
         dataset, seen = source(), []
         with start(seed=seed, keep=None) as run:
             if step:
                 run.restore({}, step=step)
-            loader = run.loader(dataset, batch_size=2, shuffle=source is Counted)
+            loader = run.loader(
+                dataset, batch_size=2, shuffle=source is Counted, remainder=remainder
+            )
             for batches in run.steps(loader, accumulate=2, **limit):
                 seen.append(
                     (run.step, np.concatenate(batches).tolist(), random.random(), run.should_save)
@@ -100,7 +105,9 @@ def test_a_resume_goes_on_from_every_step(start, source, seed, limit):
 
     whole, _ = train()
     assert [last for *_, last in whole] == [False] * (len(whole) - 1) + [True]
-    assert len(whole) == (7 if "until" in limit else 8 if source is Counted else 5)
+    assert len(whole) == (
+        7 if "until" in limit else 8 if source is Counted else 5 + (remainder == "pad")
+    )
     for step in range(1, len(whole) + 1):
         rest, dataset = train(step)
         assert rest == whole[step:]
@@ -140,7 +147,7 @@ def test_a_broken_off_evaluation_starts_again_and_a_bare_stream_gets_a_warning(s
     assert "stream of loader 'bare' cannot be saved" in caplog.text
 
 
-def test_a_look_at_the_training_data_does_not_move_it_in_silence(start, caplog):
+def test_a_look_at_the_training_data_does_not_move_it(start):
     with start() as run:
         loader = run.loader(range(6), batch_size=2)
         next(iter(loader))
@@ -148,7 +155,17 @@ def test_a_look_at_the_training_data_does_not_move_it_in_silence(start, caplog):
             with pytest.raises(DistopsError, match="a second pass would move"):
                 next(iter(loader))
         assert [batch.tolist() for batch in loader] == [[4, 5]]
-    assert "a pass over loader 'train' was broken off" in caplog.text
+        assert loader.epoch == 1
+
+
+def test_a_script_that_counts_epochs_itself_keeps_its_samplers_epoch(start):
+    class Batches(list):
+        sampler = types.SimpleNamespace(set_epoch=(epochs := []).append)
+
+    with start() as run:
+        list(run.steps(Batches("ab")))
+        list(run.steps(Batches("ab"), epochs=2))
+    assert Batches.epochs == [0, 1]
 
 
 def test_persistent_workers_that_would_miss_set_epoch_get_a_warning(start, caplog):

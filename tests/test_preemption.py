@@ -56,7 +56,9 @@ def test_ranks_agree_on_saving_by_time(jobs):
 
 def test_the_first_ctrl_c_saves_and_the_second_stops_at_once(jobs):
     job = start(jobs)
-    job.process.send_signal(signal.SIGINT)
+    for process in job.processes():  # Once for each is still the first.
+        if process.ppid() != job.process.pid:
+            process.send_signal(signal.SIGINT)
     job.ends_with(75)
     job = start(jobs, "stall")
     job.process.send_signal(signal.SIGINT)

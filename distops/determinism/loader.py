@@ -4,7 +4,7 @@ import contextlib
 import copy
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from distops.core.errors import DistopsError
 from distops.core.logs import get_logger
@@ -24,7 +24,8 @@ class Loader:
         self.seed = seed
         self.epoch = 0  # How many are complete.
         self._used = 0  # Of this epoch, and not counting what is only prefetched.
-        self.was_broken_off = self._is_feeding = False
+        self.run_step = 0  # The run keeps this up to date.
+        self._is_feeding = False
 
     def __iter__(self) -> Iterator[Any]:
         if self._is_feeding:
@@ -32,13 +33,13 @@ class Loader:
                 f"run.steps() is reading loader {self.name!r}, and a second pass would move its "
                 "position: make another loader, with its own name=."
             )
-        epoch = self.epoch
+        step, position, source_state = self.run_step, self.position(), self.source_state()
         try:
             yield from self.rest_of_epoch()
         finally:
-            self.was_broken_off = self.epoch == epoch
-            if self.was_broken_off:  # After a `break`, the next pass starts at the beginning.
-                self._end_epoch()
+            # A look at a batch, or an evaluation that stops early, leaves no trace. Training does.
+            if self.epoch == position["epoch"] and self.run_step == step:
+                self._go_back(position["used"], source_state)
 
     @contextlib.contextmanager
     def feeding(self) -> Iterator[None]:
@@ -64,7 +65,15 @@ class Loader:
 
     def go_to(self, position: dict[str, Any], source_state: Any, *, is_same_world: bool) -> None:
         self.epoch, self._used = position["epoch"], position["used"]
-        self.was_broken_off = False
+
+    def skip_to_epoch(self, epoch: int) -> None:
+        if self.epoch < epoch:
+            self.epoch, self._used = epoch, 0
+
+    def _go_back(self, used: int, source_state: Any) -> None:
+        self._used = used
+        if source_state is not None:
+            self.dataset.load_state_dict(source_state)
 
     def _end_epoch(self) -> None:
         self.epoch, self._used = self.epoch + 1, 0
@@ -88,6 +97,12 @@ class IndexedLoader(Loader):
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
         return self._order.count(0)
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether some ranks get one batch more than others."""
+        order = self._order
+        return order._replace(rank=0).count(0) != order._replace(rank=order.size - 1).count(0)
 
     def batches_until(self, epoch: int) -> int:
         if epoch <= self.epoch:
@@ -164,6 +179,10 @@ class StreamLoader(Loader):
             if batch is _END:
                 self._end_epoch()
                 return
+            if isinstance(batch, _Last):  # The source has ended, and may have rewound itself.
+                self._end_epoch()
+                yield batch.batch
+                return
             self._used += 1
             yield batch
 
@@ -171,9 +190,16 @@ class StreamLoader(Loader):
 _END = object()
 
 
+class _Last(NamedTuple):
+    batch: Any
+
+
 def in_batches(source: Iterable[Any], size: int, remainder: str, collate: Collate) -> Iterator[Any]:
     samples = iter(source)
     while batch := list(itertools.islice(samples, size)):
-        if len(batch) < size and remainder == "drop":
-            return
-        yield collate(batch if remainder == "uneven" else (batch * size)[:size])
+        if len(batch) == size:
+            yield collate(batch)
+            continue
+        if remainder != "drop":
+            yield _Last(collate(batch if remainder == "uneven" else (batch * size)[:size]))
+        return

@@ -18,14 +18,13 @@ class Notice:
         self.signal: int | None = None  # The first that told the job to stop.
         self.reason = ""
         self.is_passed_on = False  # To ranks that have no run, and so have had their grace.
-        self.is_urgent = False
+        self.is_urgent = self._was_interrupted = False
         self._deadline = float("inf")
 
     def receive(self, signum: int, source: str = _LAUNCHER) -> None:
         can_save = any(rank.saves_on_signal for rank in self._crew.ranks)
         if self.signal is not None:
-            if signum == self.signal == signal.SIGINT:
-                self.is_urgent = True
+            self.is_urgent |= signum == signal.SIGINT and self._was_interrupted
             if self.is_urgent or signum not in _PREEMPTIONS:
                 self._deadline = 0
         elif signum == signal.SIGUSR1 and not can_save:
@@ -44,6 +43,7 @@ class Notice:
             self._crew.signal_ranks(signum)
         else:
             self._begin(signum, source, 0)
+        self._was_interrupted |= signum == signal.SIGINT and source == _LAUNCHER
 
     def stop_now(self, signum: int, reason: str) -> None:
         self.signal, self.reason, self._deadline = self.signal or signum, reason, 0

@@ -55,6 +55,10 @@ class Cadence:
             self._saved_at = now
         return is_due or bool(signum or is_any_late)
 
+    def forget_pace(self) -> None:
+        """Another loop's steps may be far slower."""
+        self._interval, self._steps_left = 1, 0
+
     def note_saved(self) -> None:
         self._saved_at = time.monotonic()
 
@@ -71,10 +75,12 @@ class Cadence:
             signal.signal(signum, signal.SIG_DFL if previous is None else previous)
             signal.raise_signal(signum)
             return
-        if signum == signal.SIGINT and self._received == signal.SIGINT:
-            raise KeyboardInterrupt
-        self._received = signum
+        is_repeated, self._received = signum == self._received, signum
         is_supervised = probe.report("stop_requested", {"signal": signum})
+        if (
+            signum == signal.SIGINT and is_repeated and not is_supervised
+        ):  # A launcher counts itself.
+            raise KeyboardInterrupt
         if signum == signal.SIGINT and not is_supervised and self._backend.rank == 0:
             os.write(2, b"\ndistops: saving and stopping. Press Ctrl-C again to stop at once.\n")
         if callable(previous) and previous is not signal.default_int_handler:

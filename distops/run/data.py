@@ -23,7 +23,7 @@ class Data:
         self._saved: dict[
             str, tuple[dict[str, Any], Any]
         ] = {}  # For loaders that are not made yet.
-        self._is_same_world = True
+        self._saved_size: int | None = None  # Of data parallelism; None on another world size.
         self._frozen: dict[str, tuple[dict[str, Any], Any]] = {}
 
     def make_loader(
@@ -73,6 +73,16 @@ class Data:
         self._apply_saved()
         return loader
 
+    def begin_step(self, step: int) -> None:
+        for loader in self.loaders.values():
+            loader.run_step = step
+        # Only now, since set_data_parallel may come after the restore.
+        if self._saved_size not in (None, self.size):
+            self._saved_size = None
+            get_logger("distops").warning(
+                "the data-parallel size has changed, so the resume is not bit for bit."
+            )
+
     def freeze(self, loader: Loader | None) -> None:
         """A batch is about to be read ahead, which a checkpoint must not count. None ends that."""
         self._frozen = {loader.name: (loader.position(), loader.source_state())} if loader else {}
@@ -84,9 +94,9 @@ class Data:
         return {n: pair[0] for n, pair in both.items()}, {n: pair[1] for n, pair in both.items()}
 
     def resume(
-        self, seed: int, positions: dict[str, Any], sources: dict[str, Any], is_same_world: bool
+        self, seed: int, positions: dict[str, Any], sources: dict[str, Any], size: int | None
     ) -> None:
-        self.seed, self._is_same_world = seed, is_same_world
+        self.seed, self._saved_size = seed, size
         self._saved = {name: (position, sources.get(name)) for name, position in positions.items()}
         self._apply_saved()
 
@@ -94,7 +104,7 @@ class Data:
         for name, loader in self.loaders.items():
             loader.seed = derive(self.seed, name)
             if name in self._saved:
-                loader.go_to(*self._saved.pop(name), is_same_world=self._is_same_world)
+                loader.go_to(*self._saved.pop(name), is_same_world=self._saved_size == self.size)
 
     def _default_collate(self) -> batching.Collate:
         if self._backend != "torch":

@@ -40,13 +40,12 @@ class Feed:
         self._epoch = self._skipped = 0  # For data that is not a loader of ours.
         if is_resumed and source is not None and not self._loader:
             self._guess_position()
-        if self._loader and self._loader.was_broken_off and backend.rank == 0:
-            self._loader.was_broken_off = False
-            _log.warning(
-                "a pass over loader %r was broken off, so the rest of that epoch is skipped, and a "
-                "resume may not be exact: look at a batch through a loader with another name=.",
-                self._loader.name,
+        if isinstance(source, IndexedLoader) and source.is_ragged:
+            raise DistopsError(
+                f"loader {source.name!r} gives some ranks one batch more than others, and a step "
+                "needs them all: train with remainder='pad' or 'drop', and evaluate directly."
             )
+        self._counts_epochs = bool(epochs) or until is not None  # Else the script's own loop does.
         # With `until` alone the data repeats; with neither, the current epoch is finished.
         self._epochs = epochs if epochs or until is not None else self._completed() + 1
         self.last_step = until
@@ -86,6 +85,8 @@ class Feed:
         def fetch() -> Any:
             item = next(items, _END)
             has_ended = self._backend.all_reduce(np.array([item is _END], float), "max")[0]
+            if has_ended and self._loader and self._epochs:
+                self._loader.skip_to_epoch(self._epochs)
             return _END if has_ended else item
 
         try:
@@ -112,7 +113,8 @@ class Feed:
                 raise _no_batches()
 
     def _pass(self, source: Iterable[Any]) -> Iterator[Any]:
-        if set_epoch := getattr(getattr(source, "sampler", None), "set_epoch", None):
+        set_epoch = getattr(getattr(source, "sampler", None), "set_epoch", None)
+        if set_epoch and self._counts_epochs:
             set_epoch(self._epoch)
         skipped, self._skipped = self._skipped, 0
         yield from itertools.islice(source, skipped, None)

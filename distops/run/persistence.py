@@ -77,18 +77,18 @@ class Persistence:
 
     def _resume(self, restored: Restored) -> None:
         firsts = nodes.decode(restored.manifest["per_rank"][f"{RUN_KEY}.place"]["0"])
-        sizes = (restored.manifest["world_size"], firsts["data_size"])
-        if sizes == (self._backend.size, self._data.size):
+        saved_size = restored.manifest["world_size"]
+        if saved_size == self._backend.size:
             place, own = restored.run["place"].value, restored.run["own"].value
-            self._data.resume(place["seed"], place["loaders"], own["sources"], True)
+            self._data.resume(place["seed"], place["loaders"], own["sources"], place["data_size"])
             streams.resume(own["random"])
             return
-        self._data.resume(firsts["seed"], firsts["loaders"], {}, False)
+        self._data.resume(firsts["seed"], firsts["loaders"], {}, None)
         if self._backend.rank == 0:
             _log.warning(
-                "it was saved on %d ranks (%d data-parallel) and goes on with %d (%d): the state "
-                "is equal, but the random streams are derived anew, so it is not bit for bit.",
-                *(*sizes, self._backend.size, self._data.size),
+                "it was saved on %d ranks and goes on with %d: the state is equal, but the random "
+                "streams are derived anew, so it is not bit for bit.",
+                *(saved_size, self._backend.size),
             )
 
     def _make_exact(self, state: Any) -> None:

@@ -129,6 +129,7 @@ class Run:
             accumulate=None if accumulate is None else positive("accumulate", accumulate),
         )
         self._is_in_loop = True
+        self._cadence.forget_pace()
         try:
             self._meter.begin_loop(self._step, feed.last_step)
             with contextlib.closing(iter(feed)) as items:
@@ -220,6 +221,7 @@ class Run:
         self._step, self._is_step_open, self._is_resumed = step, True, False
         probe.report_step(step)
         self._meter.begin_step(step)
+        self._data.begin_step(step)
         if self._is_seeded:
             # By step, so that nothing drawn between a save and the next step can spoil a resume.
             streams.reseed(streams.derive(self._data.seed, self._data.rank, step), devices=True)

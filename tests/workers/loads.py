@@ -28,6 +28,9 @@ with distops.init(seed=0, trackers=(), run_dir="first") as run:
     assert len({*values, *(value for _, batch in loader for value in batch.tolist())}) == 2 * len(
         values
     )
+    if run.world.size > 1:
+        with pytest.raises(distops.DistopsError, match="one batch more"):
+            next(run.steps(loader))
     # The rank with the shortest stream ends the loop for all.
     seen = [(item, run.should_save) for item in run.steps(iter(range(2 + rank)))]
     assert seen == [(0, False), (1, True)]
