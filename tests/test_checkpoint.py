@@ -251,3 +251,17 @@ def test_cuda_tensors_are_staged_through_pinned_memory(tmp_path):
         assert torch.frombuffer(checkpoints._saver._files[0].memory, dtype=torch.uint8).is_pinned()
         checkpoints.restore({"w": weight})
     assert torch.equal(weight, wanted)
+
+
+def test_a_skipped_parameter_does_not_get_the_saved_moments(tmp_path):
+    def make(classes):
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, classes))
+        return {"model": model, "opt": torch.optim.Adam(model.parameters())}
+
+    def train(state):
+        state["model"](torch.ones(2)).sum().backward()
+        state["opt"].step()
+
+    train(old := make(3))
+    train(new := load(save(tmp_path, old), make(5), strict=False))
+    assert [int(new["opt"].state[p]["step"]) for p in new["model"].parameters()] == [2, 2, 1, 1]

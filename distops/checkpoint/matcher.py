@@ -39,6 +39,7 @@ class Matcher:
         self.missing: list[str] = []
         self.mismatched: list[str] = []
         self.per_rank: list[str] = []  # What cannot be handed back as it was on another world size.
+        self.misfits: set[int] = set()  # The ids of arrays saved with another shape or dtype.
         self._tied: dict[Hashable, Load] = {}
         self._optimizers: list[tuple[Any, str, list[Result]]] = []
         self._torch = torch_state()
@@ -115,6 +116,7 @@ class Matcher:
         if (entry["dtype"], tuple(entry["shape"])) != (dtype, shape) or has_other_key:
             saved = f"{entry['kind'] if has_other_key else entry['dtype']} {entry['shape']}"
             self.mismatched.append(f"{key} is {saved} there and {dtype} {list(shape)} here")
+            self.misfits.add(id(target))
             return lambda: target
         if not self.contents.is_same_world and self.contents.differed(source):
             self.per_rank.append(key)

@@ -1,5 +1,6 @@
 """Matches a torch optimizer, which may never have stepped and so have no state to fill."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +33,11 @@ def match_optimizer(
             state_key = nodes.join(key, f"state.{name}")
             if name not in known:
                 matcher.missing.append(state_key)
-            if state_key in contents.nodes:
+            if state_key in contents.nodes and id(parameter) in matcher.misfits:
+                # A parameter that is skipped keeps its own state: the saved one does not fit it.
+                contents.drop(contents.nodes[state_key], state_key)
+                states.append(functools.partial(optimizer.state.get, parameter))
+            elif state_key in contents.nodes:
                 guide = _guide(matcher, optimizer.state.get(parameter, {}), parameter, state_key)
                 states.append(matcher.follow(guide, state_key))
             else:
