@@ -108,3 +108,12 @@ def test_imports_from_orbax(ckpt, tmp_path):
 def test_an_import_runs_no_pickled_code(ckpt):
     torch.save({"hook": print}, "old.pt")
     assert "cannot read old.pt" in ckpt("import old.pt new", 2)
+
+
+def test_an_import_into_a_run_does_not_hide_its_checkpoints(ckpt):
+    with Checkpointer("run/checkpoints") as checkpoints:
+        checkpoints.save(7, {"w": 7})
+    save_file({"w": torch.ones(1)}, "old.safetensors")
+    ckpt("import old.safetensors run")
+    assert load("run", None, step=7) == {"w": 7}
+    assert load("run/checkpoints", None, step=0)["w"] == 1

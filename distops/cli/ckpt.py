@@ -21,7 +21,6 @@ from distops.checkpoint.reader import Reader
 from distops.checkpoint.restorer import candidates
 from distops.checkpoint.safetensors import count_bytes
 from distops.checkpoint.saver import Saver
-from distops.checkpoint.storage import open_storage
 from distops.cli import parsing
 from distops.cli.tables import print_table
 from distops.core.errors import DistopsError
@@ -157,7 +156,7 @@ def _export(arguments: argparse.Namespace) -> None:
 
 
 def _import(arguments: argparse.Namespace) -> None:
-    saver = Saver(SingleBackend(), Catalog(open_storage(arguments.path)), None, None)
+    saver = Saver(SingleBackend(), find_catalog(arguments.path), None, None)
     with _progress("importing"):
         state = read_foreign(arguments.source)
         saver.save(arguments.step, {arguments.key: state} if arguments.key else state)
