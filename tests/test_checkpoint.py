@@ -265,3 +265,17 @@ def test_a_skipped_parameter_does_not_get_the_saved_moments(tmp_path):
     train(old := make(3))
     train(new := load(save(tmp_path, old), make(5), strict=False))
     assert [int(new["opt"].state[p]["step"]) for p in new["model"].parameters()] == [2, 2, 1, 1]
+
+
+def test_a_save_after_an_interrupted_one_has_every_array(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    state = {"first": np.ones(9), "second": torch.ones(2)}
+    with Checkpointer(tmp_path) as checkpoints:
+        with monkeypatch.context() as patch:
+            patch.setattr("distops.backends.torch_transfer.copier", interrupt)
+            with pytest.raises(KeyboardInterrupt):
+                checkpoints.save(1, state)
+        checkpoints.save(1, state)
+    assert load(tmp_path, None)["second"].tolist() == [1, 1]

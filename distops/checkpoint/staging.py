@@ -42,12 +42,12 @@ class StagedFile:
             for index, piece in enumerate(self._pieces):
                 if 0 not in piece.shape:
                     by_mover[state.arrays[piece.source][0]].append(index)
+            copiers = []  # Kept only once complete, or a save after an error would omit arrays.
             for mover, indices in by_mover.items():
                 pieces = [self._pieces[index] for index in indices]
                 views = [self._views[index] for index in indices]
-                self._copiers.append(
-                    (mover.copier(_blocks(state, pieces), views, self.memory), pieces)
-                )
+                copiers.append((mover.copier(_blocks(state, pieces), views, self.memory), pieces))
+            self._copiers = copiers
         for copy, pieces in self._copiers:
             copy(_blocks(state, pieces))
 
