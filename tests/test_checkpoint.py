@@ -279,3 +279,13 @@ def test_a_save_after_an_interrupted_one_has_every_array(tmp_path, monkeypatch):
                 checkpoints.save(1, state)
         checkpoints.save(1, state)
     assert load(tmp_path, None)["second"].tolist() == [1, 1]
+
+
+def test_a_defaultdict_keeps_its_factory(tmp_path):
+    def make():
+        return {"seen": collections.defaultdict(lambda: collections.defaultdict(int))}
+
+    state = make()
+    state["seen"]["web"]["en"] += 2
+    seen = load(save(tmp_path, state), make())["seen"]
+    assert (seen["web"]["en"], seen["web"]["fr"], seen["code"]["c"]) == (2, 0, 0)

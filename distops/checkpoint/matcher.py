@@ -67,7 +67,7 @@ class Matcher:
             return self.follow(None, key)  # A step counter that starts as 0 and becomes an array.
         is_whole = key in self.contents.plain and (key or not target) and nodes.is_plain(target)
         if node is not _ABSENT and (target is None or is_whole):
-            return self.follow(None, key)
+            return self.follow(target, key)
         if (container := open_container(target)) is None:
             return self._lack(target, key, node, "a plain value")
         results = [self.match(child, nodes.join(key, n)) for n, child in container.children.items()]
@@ -79,7 +79,7 @@ class Matcher:
         if guide is not None and not nodes.is_plain(guide) and not _is_open_to_more(guide):
             return self.match(guide, key)
         if key in self.contents.plain and nodes.is_plain(guide):
-            value = self.contents.take_plain(node, key)
+            value = nodes.with_defaults(self.contents.take_plain(node, key), guide)
             return lambda: value
         if node == nodes.PER_RANK:
             return self._match_own(None, key, node)
@@ -99,7 +99,9 @@ class Matcher:
         self.missing += [
             nodes.join(key, n) for n, rest in guides.items() if not nodes.is_plain(rest)
         ]
-        return lambda: nodes.rebuild(node, {name: result() for name, result in results.items()})
+        return lambda: nodes.with_defaults(
+            nodes.rebuild(node, {name: result() for name, result in results.items()}), guide
+        )
 
     def _match_array(self, mover: Mover, target: Any, key: str, node: nodes.Node) -> Result:
         try:

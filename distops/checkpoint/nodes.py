@@ -108,6 +108,18 @@ def rebuild(node: Node, children: dict[Any, Any]) -> Any:
     return (list if tag == "list" else _SERIES.get(tag, tuple))(children.values())
 
 
+def with_defaults(value: Any, guide: Any) -> Any:
+    """A `defaultdict` is saved as a dict, and takes its factory from the one that it replaces."""
+    if type(value) is not dict or not isinstance(guide, dict):
+        return value
+    factory = getattr(guide, "default_factory", None)
+    for name, item in value.items():
+        if type(item) is dict:
+            inner = factory() if factory and name not in guide else guide.get(name)
+            value[name] = with_defaults(item, inner)
+    return collections.defaultdict(factory, value) if factory else value
+
+
 def decode(node: Node) -> Any:
     """For a node without arrays."""
     tag = tag_of(node)
