@@ -289,3 +289,8 @@ def test_a_defaultdict_keeps_its_factory(tmp_path):
     state["seen"]["web"]["en"] += 2
     seen = load(save(tmp_path, state), make())["seen"]
     assert (seen["web"]["en"], seen["web"]["fr"], seen["code"]["c"]) == (2, 0, 0)
+
+
+def test_a_float_is_not_cut_to_fit_an_integer_array(tmp_path):
+    with pytest.raises(DistopsError, match="scale is an array here"):
+        load(save(tmp_path, {"scale": 0.5}), {"scale": torch.tensor(3)})

@@ -108,7 +108,7 @@ class Matcher:
             kind, dtype, shape, identity, _ = mover.facts(target)
         except DistopsError as error:
             raise DistopsError(f"cannot load into {key!r}: {error}.") from None
-        if type(node) in (int, float) and not shape:
+        if not shape and (type(node) is int or (type(node) is float and "float" in dtype)):
             self.contents.drop(node, key)
             return functools.partial(_fill_with_number, mover, target, node)
         if node != nodes.ARRAY:
