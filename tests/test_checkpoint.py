@@ -294,3 +294,11 @@ def test_a_defaultdict_keeps_its_factory(tmp_path):
 def test_a_float_is_not_cut_to_fit_an_integer_array(tmp_path):
     with pytest.raises(DistopsError, match="scale is an array here"):
         load(save(tmp_path, {"scale": 0.5}), {"scale": torch.tensor(3)})
+
+
+def test_pruning_spares_a_checkpoint_that_is_linked_from_another_run(tmp_path):
+    other = save(tmp_path / "other", {"w": 1})
+    (tmp_path / "ours").mkdir()
+    (tmp_path / "ours/step-00000001").symlink_to(other / "step-00000001")
+    save(tmp_path / "ours", {"w": 2}, step=2, keep=1)
+    assert load(other, None) == {"w": 1}

@@ -108,6 +108,8 @@ class Catalog:
 
     def remove(self, folder: str) -> None:
         """Our files only, in an order that never leaves the folder looking damaged."""
+        if self.storage.is_link(folder):
+            return  # Its files may be another run's.
         self._known.pop(folder, None)
         names = list(filter(_OUR_FILE.fullmatch, self.storage.list(folder)))
         if not any(name.startswith(UNFINISHED) for name in names):

@@ -70,6 +70,9 @@ class ObjectStorage:
 
         self._retry(upload)
 
+    def is_link(self, path: str) -> bool:
+        return False
+
     def remove(self, path: str) -> None:
         try:
             self._retry(lambda: self._store.rm_file(self._full(path)))

@@ -36,6 +36,8 @@ class Storage(Protocol):
     def write_pages(self, path: str, memory: mmap.mmap, size: int) -> None:
         """The first `size` bytes, durably."""
 
+    def is_link(self, path: str) -> bool: ...
+
     def remove(self, path: str) -> None: ...
 
     def remove_if_empty(self, folder: str) -> None: ...
@@ -102,12 +104,15 @@ class FileStorage:
             _write(full, memoryview(memory)[:size], size, 0)
         _sync_folder(os.path.dirname(full))
 
+    def is_link(self, path: str) -> bool:
+        return os.path.islink(self._full(path))
+
     def remove(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._full(path))
 
     def remove_if_empty(self, folder: str) -> None:
-        if not self.list(folder) and not os.path.islink(self._full(folder)):
+        if not self.list(folder):
             with contextlib.suppress(FileNotFoundError):
                 os.rmdir(self._full(folder))
 
