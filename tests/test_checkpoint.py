@@ -302,3 +302,9 @@ def test_pruning_spares_a_checkpoint_that_is_linked_from_another_run(tmp_path):
     (tmp_path / "ours/step-00000001").symlink_to(other / "step-00000001")
     save(tmp_path / "ours", {"w": 2}, step=2, keep=1)
     assert load(other, None) == {"w": 1}
+
+
+@pytest.mark.parametrize("value", [5, 0.5])
+def test_a_plain_value_may_not_take_the_key_of_an_array(tmp_path, value):
+    with pytest.raises(DistopsError, match="'1': that key is taken"):
+        save(tmp_path, {1: np.ones(1), "1": value})

@@ -12,6 +12,7 @@ from distops.checkpoint.safetensors import DTYPES
 from distops.core.errors import DistopsError
 
 _MAX_DEPTH = 100
+_TAKEN = "that key is taken, once names are joined with dots; rename it"
 
 
 # What one rank has of one array, as plain data that the ranks exchange to make a plan: its key,
@@ -30,6 +31,7 @@ class Flattened:
         self.modules: dict[str, Any] = {}
         self._rank, self._is_own = rank, False
         self._keys_by_identity: dict[Hashable, str] = {}
+        self._plain_keys: list[str] = []
         self._optimizers: list[tuple[Any, str, Node]] = []
         self._torch = torch_state()
         self._names = self._torch and self._torch.ParameterNames()
@@ -42,10 +44,13 @@ class Flattened:
             optimizer, at, node = self._optimizers.pop(0)
             state = self._torch.optimizer_state(optimizer, self._names.of(optimizer))
             node.update(self._walk(state, at, 0))
+        if taken := self.arrays.keys() & self._plain_keys:
+            raise _refusal(min(taken), _TAKEN)
         return tree
 
     def _walk(self, value: Any, key: str, depth: int) -> Node:
         if type(value) in nodes.LITERALS:
+            self._plain_keys.append(key)
             return value
         if (mover := mover_of(value)) is not None:
             try:
@@ -67,6 +72,7 @@ class Flattened:
             }
         try:
             if children is None:
+                self._plain_keys.append(key)
                 return nodes.encode_scalar(value)
             return nodes.encode_container(value, children)
         except DistopsError as error:
@@ -77,7 +83,7 @@ class Flattened:
         if dtype not in DTYPES:
             raise DistopsError(f"safetensors has no {dtype}; convert it")
         if key in self.arrays or key == "__metadata__":
-            raise DistopsError("that key is taken, once names are joined with dots; rename it")
+            raise DistopsError(_TAKEN)
         self.arrays[key] = (mover, array)
         first = self._keys_by_identity.setdefault(identity, key) if identity else key
         blocks = None
