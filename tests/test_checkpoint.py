@@ -27,7 +27,11 @@ def folders(directory):
 
 
 def as_bytes(tensor):
-    return tensor.dtype, tensor.shape, tensor.contiguous().flatten().view(torch.uint8).tolist()
+    return (
+        tensor.dtype,
+        tensor.shape,
+        tensor.resolve_conj().contiguous().flatten().view(torch.uint8).tolist(),
+    )
 
 
 keys = st.text(max_size=3) | st.integers() | st.tuples(st.integers(), st.none())
@@ -50,6 +54,7 @@ def test_every_kind_of_array_comes_back_bit_for_bit(tmp_path):
     dtypes = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.bool, torch.complex64)
     tensors = {str(dtype)[6:]: grid.to(dtype) for dtype in dtypes}
     tensors |= {"zero_d": torch.tensor(3), "empty": torch.ones(0, 2), "view": grid.T[::2]}
+    tensors["conjugate"] = tensors["complex64"].conj()
     tensors["large"] = torch.randn(1500, 1000).T
     others = {
         "numpy": np.arange(6, dtype=">u2").reshape(2, 3).T,
@@ -78,6 +83,7 @@ def test_every_kind_of_array_comes_back_bit_for_bit(tmp_path):
         ({"a": torch.ones(2).to_sparse()}, "'a': it is sparse"),
         ({"a": torch.ones(2, device="meta")}, "'a': it is on the meta device"),
         ({"a": jax.ShapeDtypeStruct((2,), "float32")}, "'a': it is only a shape"),
+        ({"a.b": 1, "a": {"b": 2, "w": np.ones(1)}}, r"'a\.b': that key is taken"),
         ({"a.b": np.ones(1), "a": {"b": np.ones(1)}}, r"'a\.b': that key is taken"),
     ],
 )
@@ -194,6 +200,7 @@ def test_jax_values_keep_what_jit_can_see_of_them(tmp_path):
 def test_pruning_spares_the_best_and_what_is_not_ours(tmp_path):
     (tmp_path / "step-00000000").mkdir()
     (tmp_path / "step-00000000/model.safetensors").touch()
+    (tmp_path / "step-00000000/manifest.json").write_text("{}")
     with Checkpointer(tmp_path, keep=2, best=("loss", "min")) as checkpoints:
         assert checkpoints.restore({"n": -1}) == ({"n": -1}, 0)
         for step, loss in enumerate([3, 1, math.nan, 2, 1], 1):
@@ -202,6 +209,7 @@ def test_pruning_spares_the_best_and_what_is_not_ours(tmp_path):
                 (tmp_path / "step-00000001/notes.txt").touch()
     assert folders(tmp_path) == ["", "1", "2", "4", "5"]
     assert os.listdir(tmp_path / "step-00000001") == ["notes.txt"]
+    assert len(os.listdir(tmp_path / "step-00000000")) == 2
     save(tmp_path, {"n": 6}, 6, keep=1)  # By a script that names no best.
     assert [load(tmp_path, None, step=step)["n"] for step in ("best", "latest", 2)] == [2, 6, 2]
     assert load(tmp_path / "step-00000002", None) == {"n": 2}

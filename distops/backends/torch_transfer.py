@@ -30,7 +30,7 @@ def facts(array: Any) -> Facts:
     if array.layout is not torch.strided or array.is_meta:
         what = "on the meta device; call to_empty()" if array.is_meta else "sparse; call to_dense()"
         raise DistopsError(f"it is {what} first")
-    address = array.data_ptr()
+    address = 0 if dtype == "complex64" and array.is_conj() else array.data_ptr()
     return ("torch", dtype, shape, address and (address, shape, array.stride(), dtype), False)
 
 

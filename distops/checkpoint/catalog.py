@@ -63,8 +63,9 @@ class Catalog:
         name = FOLDER_NAME.fullmatch(folder)
         step, copy = (int(name[1]), int(name[2] or 0)) if name else (0, 0)
         entry = Entry(folder, step, copy, "whole", bytes=sum(max(n, 0) for n in sizes.values()))
+        ours = set(filter(_OUR_FILE.fullmatch, sizes))
         if manifests.NAME not in sizes:
-            if sizes and not any(map(_OUR_FILE.fullmatch, sizes)):
+            if sizes and not ours:
                 return None
             if not sizes and not self.storage.has_folders:
                 return None  # Some object stores go on listing a folder that was emptied.
@@ -73,6 +74,8 @@ class Catalog:
         try:
             return _summarised(entry, self._parse(folder, sizes, summary_only=True))
         except (Damaged, TooNew) as error:
+            if isinstance(error, Damaged) and ours == {manifests.NAME} != set(sizes):
+                return None  # Another tool's, which has a file of that name too.
             state = "damaged" if isinstance(error, Damaged) else "newer"
             return entry._replace(state=state, problem=str(error))
 

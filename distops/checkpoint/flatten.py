@@ -1,5 +1,6 @@
 """Takes a state apart into its arrays, by key, and a tree of everything else."""
 
+from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
@@ -44,8 +45,9 @@ class Flattened:
             optimizer, at, node = self._optimizers.pop(0)
             state = self._torch.optimizer_state(optimizer, self._names.of(optimizer))
             node.update(self._walk(state, at, 0))
-        if taken := self.arrays.keys() & self._plain_keys:
-            raise _refusal(min(taken), _TAKEN)
+        counts = Counter(self._plain_keys)
+        if taken := [name for name, count in counts.items() if count > 1 or name in self.arrays]:
+            raise _refusal(taken[0], _TAKEN)
         return tree
 
     def _walk(self, value: Any, key: str, depth: int) -> Node:
@@ -66,10 +68,13 @@ class Flattened:
         children = None
         if (container := open_container(value)) is not None:
             prefix = f"{key}." if key else ""
+            arrays, plain = len(self.arrays), len(self._plain_keys)
             children = {
                 name: self._walk(child, f"{prefix}{name}", depth + 1)
                 for name, child in container.children.items()
             }
+            if depth and arrays == len(self.arrays):  # It is restored whole, and not by its keys.
+                self._plain_keys[plain:] = set(self._plain_keys[plain:])
         try:
             if children is None:
                 self._plain_keys.append(key)
