@@ -122,6 +122,11 @@ def test_a_job_that_never_starts_hangs_too_and_no_rank_is_blamed_without_evidenc
     assert job.verdict["rank"] is None
 
 
+def test_a_program_that_shows_only_output_is_not_killed_while_it_talks(jobs):
+    flags = ("-n", 2, "--hang-timeout", 1.5, "--startup-timeout", 1.5, "--no-python")
+    jobs.launch(*flags, "sh", "-c", "for n in $(seq 12); do echo $n; sleep 0.2; done").ends_with(0)
+
+
 def test_counts_name_the_stuck_one_of_16384_ranks_that_all_wait_for_their_device():
     stack = (("train.py", 9, "main"),)
     views = [View(rank, stack, {"0": 7 - (rank == 5000)}) for rank in range(16_384)]

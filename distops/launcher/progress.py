@@ -36,8 +36,11 @@ class Progress:
         # JAX only shows calls, which one rank can make alone for ever.
         calls = {rank.number: rank.counts.get("jax", 0) for rank in alive}
         have_all_called = all(n != self._jax_calls.get(number, 0) for number, n in calls.items())
-        # A single process has no collectives, so it is enough that it still talks.
-        signs = (marks, self._ranks[0].output.bytes_read if len(self._ranks) == 1 else 0)
+        # Where no collective can show, as in a single process, it is enough that the job talks.
+        shows_more = len(self._ranks) > 1 and any(
+            rank.has_run or len(rank.counts) > 1 for rank in self._ranks
+        )
+        signs = (marks, 0 if shows_more else sum(rank.output.bytes_read for rank in self._ranks))
         if signs != self._marks or have_all_called or was_slow_work > self._is_slow_work:
             self.last_at, self._marks, self._jax_calls = now, signs, calls
         if any(rank.has_run for rank in self._ranks):
