@@ -2,13 +2,14 @@ import json
 import math
 import os
 import pty
+import socket
 import sys
 import threading
 
 import numpy as np
 import pytest
 from jobs import wait_for
-from readers import read_tensorboard, read_wandb, wandb_exit_codes
+from readers import read_tensorboard, read_wandb, wandb_exit_codes, wandb_history
 
 import distops
 from distops import DistopsError, Writer, read_metrics
@@ -122,6 +123,20 @@ def test_wandb_gets_the_jobs_true_exit_code_and_the_last_metrics(jobs, culprit):
     assert read_metrics(job.run_dir) == {"last": [(1, 1)]}
     (offline_run,) = job.run_dir.glob("wandb/offline-*/*.wandb")
     assert wandb_exit_codes(read_wandb(offline_run)) == [7]
+
+
+def test_a_wandb_that_cannot_be_reached_is_written_offline(jobs):
+    script = jobs.script(
+        "import distops\nwith distops.Writer(trackers='wandb') as w: w.log({'a': 1}, 1)"
+    )
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        env = {"WANDB_MODE": "online", "WANDB_INIT_TIMEOUT": "1", "WANDB_API_KEY": "a" * 40}
+        env["WANDB_BASE_URL"] = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        job = jobs.launch(script, env=env).ends_with(0)
+    assert job.output.count("W&B cannot be reached") == 1
+    (offline_run,) = job.run_dir.glob("wandb/offline-*/*.wandb")
+    assert [row["a"] for row in wandb_history(read_wandb(offline_run))] == [1]
 
 
 def test_a_terminal_gets_a_bar_and_the_log_file_does_not(jobs):

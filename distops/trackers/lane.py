@@ -16,7 +16,7 @@ MAX_BACKLOG = 100_000
 _POLL_S = 0.2
 # A tracker with a full backlog is waited for only while it clears this much in each poll.
 _KEEPS_UP = MAX_BACKLOG // 25
-_PATIENCE_S = {"start": 30.0, "close": 30.0}
+_PATIENCE_S = {"start": 45.0, "close": 30.0}
 _DEFAULT_PATIENCE_S = 5.0
 
 Metrics = Mapping[str, Any]

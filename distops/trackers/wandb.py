@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from distops.core.extras import check_installed
+from distops.core.logs import get_logger
 from distops.metrics.histogram import Histogram
 from distops.metrics.media import Image, Text
 from distops.trackers.protocol import Tracker
@@ -28,7 +29,7 @@ class Wandb(Tracker):
 
         self._wandb: Any = wandb
         self._is_ours = wandb.run is None
-        self._run = self._wandb.run or self._wandb.init(**self._init_options(directory))
+        self._run = self._wandb.run or self._open(self._init_options(directory))
         self._run.config.update(dict(config), allow_val_change=True)
         self._run.define_metric(STEP_AXIS)
         self._defined = {STEP_AXIS}
@@ -45,6 +46,16 @@ class Wandb(Tracker):
         if self._is_ours:
             self._run.finish(exit_code=exit_code)
 
+    def _open(self, options: dict[str, Any]) -> Any:
+        try:
+            return self._wandb.init(**options)
+        except self._wandb.errors.CommError as error:
+            get_logger("distops").warning(
+                "W&B cannot be reached (%s), so this run is kept offline for `wandb sync`.", error
+            )
+        self._wandb.teardown()  # Or its service would go on trying, and hold up the exit.
+        return self._wandb.init(**{**options, "mode": "offline"})
+
     def _init_options(self, directory: Path) -> dict[str, Any]:
         id_file = directory / "wandb" / "run-id"
         kept = id_file.read_text().strip() if id_file.exists() else ""
@@ -56,7 +67,12 @@ class Wandb(Tracker):
             "dir": directory,
             "name": os.environ.get("WANDB_NAME", directory.name),
             "resume": "allow",
-            "settings": {"console": "off"},  # It would replace sys.stdout under the script's feet.
+            "settings": {
+                "console": "off",  # It would replace sys.stdout under the script's feet.
+                # Less than a tracker is waited for: one that is left behind blocks W&B's own exit.
+                "init_timeout": float(os.environ.get("WANDB_INIT_TIMEOUT") or 20),
+                "finish_timeout": 25,
+            },
             **self._options,
             "id": run_id,
         }
