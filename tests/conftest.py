@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -21,6 +22,9 @@ for name in list(os.environ):
         del os.environ[name]
 for name in ("PYTHONUNBUFFERED", "PYTHONHASHSEED", "OMP_NUM_THREADS", "PYTHONDONTWRITEBYTECODE"):
     os.environ.pop(name, None)
+
+# Under `&` it is ignored, and every job would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
