@@ -73,7 +73,7 @@ def main(config: Config) -> None:
             )
             if run.should_save:
                 run.save(state)
-        run.log(distops.weight_stats(state, "Embed_0"))
+        run.log(distops.weight_stats(state, "params.Embed_0"))
 
 
 if __name__ == "__main__":
