@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 
 from distops.core import variables
+from distops.core.signals import PREEMPTIONS
 from distops.determinism import streams
 
 Collate = Callable[[list[Any]], Any]
 Task = tuple[int, list[int]]  # The epoch's seed, and the indices of one batch.
-_STOP_SIGNALS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT}
 
 
 class BatchMaker:
@@ -67,7 +67,7 @@ class WorkerStart:
         self._users, self._is_exiting = users, _exit_flag(os.getpid())
 
     def __call__(self, worker: int = 0) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTIONS)
         threading.Thread(target=self._await_the_end, args=(os.getppid(),), daemon=True).start()
         if self._users:
             self._users(worker)
@@ -75,7 +75,7 @@ class WorkerStart:
     def _await_the_end(self, parent: int) -> None:
         supervisor = int(os.environ.get(variables.SUPERVISOR_PID, "-1"))
         while os.getppid() == parent and not self._is_exiting.value:
-            received = signal.sigtimedwait(_STOP_SIGNALS, 0.5)
+            received = signal.sigtimedwait(PREEMPTIONS, 0.5)
             if received and received.si_pid == supervisor:
                 break
         os._exit(0)

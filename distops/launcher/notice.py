@@ -3,13 +3,13 @@
 import signal
 import time
 
+from distops.core.signals import PREEMPTIONS
 from distops.launcher.console import Console
 from distops.launcher.crew import Crew
 from distops.launcher.job import PREEMPT_GRACE_S, Job
 from distops.launcher.wording import signal_name
 
 _LAUNCHER = "the launcher"
-_PREEMPTIONS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
 class Notice:
@@ -25,17 +25,17 @@ class Notice:
         can_save = any(rank.saves_on_signal for rank in self._crew.ranks)
         if self.signal is not None:
             self.is_urgent |= signum == signal.SIGINT and self._was_interrupted
-            if self.is_urgent or signum not in _PREEMPTIONS:
+            if self.is_urgent or signum not in PREEMPTIONS:
                 self._deadline = 0
         elif signum == signal.SIGUSR1 and not can_save:
             self._crew.signal_ranks(signum)  # Whatever it means to the script.
-        elif signum in _PREEMPTIONS and can_save:
+        elif signum in PREEMPTIONS and can_save:
             self._begin(signum, source, self._job.preempt_grace_s or PREEMPT_GRACE_S)
             if source == _LAUNCHER:  # Else that rank tells the others.
                 self._crew.switchboard.tell({"preempt": int(signum)})
             again = " Press Ctrl-C again to stop at once." * (signum == signal.SIGINT)
             self._console.say(f"distops: {self.reason}; saving and stopping.{again}")
-        elif signum in _PREEMPTIONS and self._job.preempt_grace_s:
+        elif signum in PREEMPTIONS and self._job.preempt_grace_s:
             self._begin(signum, source, self._job.preempt_grace_s)
             self.is_passed_on = True
             for rank in self._crew.ranks:

@@ -13,8 +13,8 @@ from distops.backends.protocol import Backend
 from distops.core import probe
 from distops.core.durations import parse_duration
 from distops.core.errors import DistopsError, positive
+from distops.core.signals import PREEMPTIONS
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 # Ranks confer about this often. At every step it would cost a quick one several percent.
 _CONFER_S, _MAX_STEPS_BETWEEN = 0.5, 50
 
@@ -31,7 +31,7 @@ class Cadence:
         # After the framework has joined, so that this replaces JAX's own handler.
         if threading.current_thread() is threading.main_thread():
             self._pid = os.getpid()
-            for signum in _STOP_SIGNALS:
+            for signum in PREEMPTIONS:
                 self._previous[signum] = signal.signal(signum, self._on_signal)
             probe.report_run(is_open=True, has_own_handler=callable(self._previous[signal.SIGTERM]))
 
