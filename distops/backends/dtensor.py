@@ -4,34 +4,29 @@ import functools
 from typing import Any
 
 import numpy as np
-import torch
 
 from distops.backends.arrays import Shard
 from distops.core.errors import DistopsError
 
+Shape = tuple[int, ...]
+# For each dimension, the runs of global indices held here, as (start, length).
+Spans = list[list[tuple[int, int]]]
+
 
 def local_shards(array: Any) -> list[Shard]:
-    coordinate = array.device_mesh.get_coordinate()
-    if coordinate is None:
+    # `to_local` goes through autograd, which makes it the greater part of a save's walk.
+    local = getattr(array, "_local_tensor", None)
+    local = (array.to_local() if local is None else local).detach()
+    mesh = array.device_mesh
+    if (at := mesh.get_coordinate()) is None:
         return []
-    placements = tuple(array.placements)
-    if any(placement.is_partial() for placement in placements):
-        raise DistopsError("it is a partial sum; call .redistribute() or .full_tensor() first")
-    with torch.no_grad():
-        local = array.to_local().detach()
+    spans = _held_spans(array.shape, mesh.shape, array.placements, tuple(at), local.shape)
+    if spans is None:
+        return []
+    if all(len(runs) == 1 for runs in spans):
+        return [Shard(tuple(runs[0][0] for runs in spans), local)]
     blocks: list[tuple[tuple[int, ...], Any]] = [((), local)]
-    spans = _spans(
-        tuple(array.shape), tuple(array.device_mesh.shape), placements, tuple(coordinate)
-    )
     for dim, runs in enumerate(spans):
-        if sum(length for _, length in runs) != local.shape[dim] and local.numel():
-            raise DistopsError(f"its local shape {tuple(local.shape)} does not fit {placements}")
-    if not local.numel():
-        return []
-    for dim, runs in enumerate(spans):
-        if len(runs) == 1:
-            blocks = [((*offset, runs[0][0]), block) for offset, block in blocks]
-            continue
         lengths = [length for _, length in runs]
         blocks = [
             ((*offset, start), part)
@@ -42,10 +37,21 @@ def local_shards(array: Any) -> list[Shard]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _spans(
-    shape: tuple[int, ...], mesh: tuple[int, ...], placements: tuple[Any, ...], at: tuple[int, ...]
-) -> list[list[tuple[int, int]]]:
-    """For each dimension, the runs of global indices held here, as (start, length)."""
+def _held_spans(
+    shape: Shape, mesh: Shape, placements: tuple[Any, ...], at: Shape, local: Shape
+) -> Spans | None:
+    """None where this rank holds nothing."""
+    if any(placement.is_partial() for placement in placements):
+        raise DistopsError("it is a partial sum; call .redistribute() or .full_tensor() first")
+    if 0 in local:
+        return None
+    spans = _spans(shape, mesh, placements, at)
+    if tuple(sum(length for _, length in runs) for runs in spans) != local:
+        raise DistopsError(f"its local shape {tuple(local)} does not fit {placements}")
+    return spans
+
+
+def _spans(shape: Shape, mesh: Shape, placements: tuple[Any, ...], at: Shape) -> Spans:
     spans = []
     for dim, size in enumerate(shape):
         cuts = [

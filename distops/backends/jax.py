@@ -17,6 +17,7 @@ from distops.core.rendezvous import await_listener, meeting_point
 _TIMEOUT_MS = BARRIER_TIMEOUT_S * 1000
 _REDUCTIONS = {
     "sum": jax.jit(lambda table: table.sum(0), out_shardings=jax.P()),
+    "stack": jax.jit(lambda table: table, out_shardings=jax.P()),
     "max": jax.jit(lambda table: table.max(0), out_shardings=jax.P()),
 }
 _REMEDY = "launch with --backend jax, and call jax.distributed.initialize() without arguments."
@@ -48,11 +49,16 @@ class JaxBackend:
             _client().wait_at_barrier(f"distops/{next(self._calls)}", _TIMEOUT_MS)
 
     def all_reduce(self, values: np.ndarray, operation: str) -> np.ndarray:
-        if self.size == 1:
-            return values
-        if self._hosts is None:
-            rows = [np.frombuffer(data) for data in self.all_gather(values.tobytes())]
-            return np.asarray(getattr(np, operation)(rows, axis=0))
+        if self.size == 1 or self._hosts is None:
+            return np.asarray(getattr(np, operation)(self.stack(values), axis=0))
+        return self._combine(values, operation)
+
+    def stack(self, values: np.ndarray) -> np.ndarray:
+        if self.size == 1 or self._hosts is None:
+            return np.array([np.frombuffer(data) for data in self.all_gather(values.tobytes())])
+        return self._combine(values, "stack")
+
+    def _combine(self, values: np.ndarray, operation: str) -> np.ndarray:
         frameworks.note_host_collective()
         # Few lengths, since each is compiled.
         padded = np.zeros((1, max(256, 1 << (len(values) - 1).bit_length())))
@@ -62,7 +68,7 @@ class JaxBackend:
             mine = jax.device_put(padded, self._hosts.local_devices[0])
             shape = (self.size, padded.shape[1])
             table = jax.make_array_from_single_device_arrays(shape, by_rank, [mine])
-            return np.asarray(_REDUCTIONS[operation](table).addressable_data(0))[: len(values)]
+            return np.asarray(_REDUCTIONS[operation](table).addressable_data(0))[..., : len(values)]
 
     @functools.cached_property
     def _hosts(self) -> Any:

@@ -29,6 +29,9 @@ class Backend(Protocol):
     def all_reduce(self, values: np.ndarray, operation: str) -> np.ndarray:
         """The "sum" or "max" of float64 vectors, with the same bits on every rank."""
 
+    def stack(self, values: np.ndarray) -> np.ndarray:
+        """Every rank's float64 vector as a row, in half the round trips of a reduction."""
+
     def all_gather(self, data: bytes) -> list[bytes]:
         """Every rank's data, by rank."""
 

@@ -23,6 +23,9 @@ class SingleBackend:
     def all_reduce(self, values: np.ndarray, operation: str) -> np.ndarray:
         return values
 
+    def stack(self, values: np.ndarray) -> np.ndarray:
+        return values[None]
+
     def all_gather(self, data: bytes) -> list[bytes]:
         return [data]
 

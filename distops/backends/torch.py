@@ -15,6 +15,7 @@ from distops.core.errors import DistopsError
 from distops.core.ranks import World, world
 from distops.core.rendezvous import await_listener, meeting_point
 
+_SHORT_BYTES = 256
 _REMEDY = "leave rank and world_size out of init_process_group, or let distops.init() call it."
 
 
@@ -62,13 +63,21 @@ class TorchBackend:
             self._group().allreduce([torch.from_numpy(values)], options).wait()
         return values
 
-    def all_gather(self, data: bytes) -> list[bytes]:
+    def stack(self, values: np.ndarray) -> np.ndarray:
         if self.size == 1:
-            return [data]
-        lengths = self._gather(np.array([len(data)], np.int64))[:, 0]
-        padded = np.zeros(max(lengths.max(), 1), np.uint8)
-        padded[: len(data)] = np.frombuffer(data, np.uint8)
-        return [row[:n].tobytes() for row, n in zip(self._gather(padded), lengths, strict=True)]
+            return values[None]
+        rows = np.empty((self.size, len(values)), values.dtype)
+        self._group().allgather([list(torch.from_numpy(rows))], [torch.from_numpy(values)]).wait()
+        return rows
+
+    def all_gather(self, data: bytes) -> list[bytes]:
+        # Most messages are short, and travel together with their length.
+        packet = len(data).to_bytes(8) + data
+        rows = self.stack(_padded(packet, _SHORT_BYTES))
+        ends = [8 + int.from_bytes(row[:8].tobytes()) for row in rows]
+        if max(ends) > _SHORT_BYTES:
+            rows = self.stack(_padded(packet, max(ends)))
+        return [row[8:end].tobytes() for row, end in zip(rows, ends, strict=True)]
 
     def post(self, key: str, data: bytes) -> None:
         self._store.set(key, data)
@@ -79,11 +88,6 @@ class TorchBackend:
         data: bytes = self._store.get(key)
         self._store.delete_key(key)
         return data
-
-    def _gather(self, values: np.ndarray) -> np.ndarray:
-        rows = np.empty((self.size, len(values)), values.dtype)
-        self._group().allgather([list(torch.from_numpy(rows))], [torch.from_numpy(values)]).wait()
-        return rows
 
     def _group(self) -> Any:
         """Not registered with torch, so it works before the script's own group and after it."""
@@ -97,6 +101,10 @@ class TorchBackend:
             # gloo's threads abort the process if they are still running when Python unloads.
             atexit.register(setattr, self, "_host_group", None)
         return self._host_group
+
+
+def _padded(data: bytes, length: int) -> np.ndarray:
+    return np.frombuffer(bytearray(data[:length].ljust(length)), np.uint8)
 
 
 def _checked_world() -> World:

@@ -46,23 +46,26 @@ def copier(blocks: Sequence[Any], into: Sequence[np.ndarray], memory: Any) -> Co
     if any(block.is_cuda for block in blocks):
         _pin(memory)
     tensors = [_from_numpy(view) for view in into]
-    large = [index for index, view in enumerate(into) if view.nbytes >= _MEMCPY_BYTES]
+    on_host = [block.is_cpu for block in blocks]
+    large = [n for n, view in enumerate(into) if on_host[n] and view.nbytes >= _MEMCPY_BYTES]
+    rest = sorted(set(range(len(into))) - set(large))
+    targets = [tensors[index] for index in rest]
 
     def copy(blocks: Sequence[Any]) -> None:
-        by_numpy = {index for index in large if blocks[index].is_cpu}
-        for index in by_numpy:
-            np.copyto(into[index], to_numpy(blocks[index]))
-        rest = [index for index in range(len(blocks)) if index not in by_numpy]
+        sources = [blocks[index] for index in rest]
         with torch.no_grad():
-            for index in rest:
-                tensors[index].copy_(blocks[index], True)  # Without waiting for a device.
-        for device in {blocks[index].device for index in rest if not blocks[index].is_cpu}:
+            _copy_all(targets, sources)  # First, so that a device copies while the host does.
+        for index in large:
+            np.copyto(into[index], to_numpy(blocks[index]))
+        for device in {block.device for block in sources if not block.is_cpu}:
             torch.accelerator.current_stream(device).synchronize()
 
     return copy
 
 
 def buffers(target: Any) -> list[Shard]:
+    if type(target) in _PLAIN and _is_shareable(target):
+        return [Shard((0,) * target.ndim, to_numpy(target))]
     if _is_shareable(target):
         return [Shard(offset, to_numpy(block)) for offset, block in shards(target)]
     dtype = numpy_dtype(_dtype_name(target.dtype))
@@ -96,6 +99,15 @@ def blank_beside(parameter: Any, dtype: str, shape: Shape) -> Any:
         for p in parameter.placements
     ]
     return dtensor.empty(shape, device_mesh=parameter.device_mesh, placements=placements, **options)
+
+
+def _copy_all(targets: list[Any], sources: list[Any]) -> None:
+    """Without waiting for a device. torch's private loop saves a microsecond a tensor."""
+    if targets and hasattr(torch, "_foreach_copy_"):
+        torch._foreach_copy_(targets, sources, True)
+        return
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source, True)
 
 
 @functools.cache

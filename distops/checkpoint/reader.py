@@ -2,6 +2,7 @@
 
 import errno
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -57,7 +58,9 @@ class Reader:
 
     def read(self, requests: Iterable[Request]) -> None:
         for key, offset, into in requests:
-            covered = sum(self._queue(key, offset, into, c) for c in self._chunks(key))
+            covered = 0
+            for chunk in self._chunks(key):
+                covered += self._queue(key, offset, into, chunk)
             if covered != into.size:
                 raise Damaged(f"the chunks of {key!r} do not make it up")
         self._flush()
@@ -159,19 +162,21 @@ class Reader:
                 raise Damaged(f"{block.what} in {name} does not match its checksum")
 
 
-def _cut(base: int, sums: str, first: int, into: memoryview, what: str) -> Iterator[_Block]:
-    for at in range(0, len(into), BLOCK_BYTES):
-        digit = (first + at) // BLOCK_BYTES * DIGITS
-        yield _Block(
-            base + first + at, into[at : at + BLOCK_BYTES], sums[digit : digit + DIGITS], what
-        )
+def _cut(base: int, sums: str, first: int, into: memoryview, what: str) -> list[_Block]:
+    if len(sums) == DIGITS:
+        return [_Block(base, into, sums, what)]
+    digits = range(first // BLOCK_BYTES * DIGITS, len(sums), DIGITS)
+    return [
+        _Block(base + first + at, into[at : at + BLOCK_BYTES], sums[digit : digit + DIGITS], what)
+        for at, digit in zip(range(0, len(into), BLOCK_BYTES), digits, strict=False)
+    ]
 
 
 def _runs(blocks: list[_Block], max_bytes: int) -> Iterator[list[_Block]]:
     """Blocks that follow each other in their file are read in one go."""
     run: list[_Block] = []
     end = 0
-    for block in sorted(blocks, key=lambda block: block.start):
+    for block in sorted(blocks, key=operator.itemgetter(0)):
         is_full = run and (len(run) == _MAX_BUFFERS or end - run[0].start >= max_bytes)
         if run and (is_full or block.start != end):
             yield run

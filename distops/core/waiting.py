@@ -20,7 +20,7 @@ _NEEDS_EVERY_RANK = (
     ("distops/backends/torch.py", "_store"),
     ("distops/core/rendezvous.py", "await_listener"),
     ("distops/backends/jax.py", "barrier"),
-    ("distops/backends/jax.py", "all_reduce"),
+    ("distops/backends/jax.py", "_combine"),
 )
 _JAX_EXIT_BARRIER = (("jax/_src/distributed.py", "shutdown"),)
 _STORAGE_WAITS = (

@@ -120,8 +120,8 @@ def _torch_loader(dataset: Any, options: Mapping[str, Any], seed: int = 0) -> An
     )
 
 
-class NumpyBatches:
-    """For JAX, which may have no torch beside it."""
+class PlainBatches:
+    """Needs no torch, which JAX may not have beside it."""
 
     def __init__(
         self,

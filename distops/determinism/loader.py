@@ -126,8 +126,8 @@ class IndexedLoader(Loader):
         if not left:
             self._end_epoch()
             return
-        tasks = (
-            (streams.derive(self.seed, epoch), each) for each in order.batches(epoch, self._used)
+        tasks = zip(
+            itertools.repeat(streams.derive(self.seed, epoch)), order.batches(epoch, self._used)
         )
         with contextlib.closing(self._make(tasks)) as batches:
             for batch in batches:

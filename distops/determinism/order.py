@@ -33,10 +33,14 @@ class Order(NamedTuple):
         stride = self.batch_size * self.size
         order = self._permutation(epoch) if self.shuffle else None
         for start in range(position, position + self.count(position) * stride, stride):
-            if start + stride > self.length and self.remainder == "uneven":
+            first = start + self.rank * self.batch_size
+            if start + stride <= self.length:
+                span = slice(first, first + self.batch_size)
+                yield list(range(self.length)[span]) if order is None else order[span].tolist()
+                continue
+            if self.remainder == "uneven":
                 places = np.array_split(np.arange(start, self.length), self.size)[self.rank]
             else:
-                first = start + self.rank * self.batch_size
                 places = np.arange(first, first + self.batch_size) % self.length
             yield (places if order is None else order[places]).tolist()
 

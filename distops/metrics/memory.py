@@ -1,11 +1,15 @@
 """Host and device memory."""
 
+import functools
+import os
+
 import psutil
 
 from distops.backends.arrays import toolkits
 from distops.metrics.values import Max, MaxByRank, Min, MinByRank
 
 _GIB = 2**30
+_process = functools.cache(psutil.Process)
 
 
 def memory_stats() -> dict[str, Max | Min]:
@@ -14,7 +18,7 @@ def memory_stats() -> dict[str, Max | Min]:
     Without a device there are no device keys. Free memory is a `Min`, and the rest are `Max`.
     """
     stats: dict[str, Max | Min] = {
-        "memory/host_rss_gib": MaxByRank(psutil.Process().memory_info().rss / _GIB)
+        "memory/host_rss_gib": MaxByRank(_process(os.getpid()).memory_info().rss / _GIB)
     }
     for toolkit in toolkits():
         for name, size in toolkit.device_memory().items():

@@ -1,4 +1,4 @@
-"""Merges every rank's tallies, in two collectives of fixed layout.
+"""Merges every rank's tallies, in one or two collectives of fixed layout.
 
 The ranks keep one list of the metrics that any of them has logged lately. Names travel only when a
 rank brings one that is not on it.
@@ -21,10 +21,18 @@ from distops.core.logs import get_logger
 from distops.core.spans import describe_ranks
 from distops.metrics.breakdown import SCORE, Summaries
 from distops.metrics.media import Image, Text
-from distops.metrics.tallies import TALLIES, MaxByRankTally, MediaTally, RateTally, Tally
+from distops.metrics.tallies import (
+    TALLIES,
+    HistogramTally,
+    MaxByRankTally,
+    MediaTally,
+    RateTally,
+    Tally,
+)
 from distops.metrics.window import Window
 
 _FORGET_AFTER = 100  # Merges in which no rank logged it.
+_MAX_STACKED = 4096  # Metrics times ranks. Up to here, all rows cost less than two reductions.
 _log = get_logger("distops")
 
 
@@ -105,7 +113,10 @@ class Reducer:
             else:
                 maxes += (mine.step,) * stamps
                 maxes += mine.maxes(self.backend.rank)
-        maxes = self._all_reduce(maxes, "max") if maxes else []
+        # A histogram's counts depend on the range over all ranks.
+        is_one_trip = self._is_small() and not any(kind is HistogramTally for _, kind, _ in layout)
+        if maxes and not is_one_trip:
+            maxes = self._all_reduce(maxes, "max")
 
         sums: list[float] = [
             not self._is_known(tallies),
@@ -113,25 +124,33 @@ class Reducer:
         ]
         places, at = [], 0
         for key, kind, mine in layout:
-            start, own_maxes = len(sums), maxes[at + stamps : at + stamps + kind.n_maxes]
+            start, own = len(sums), slice(at + stamps, at + stamps + kind.n_maxes)
             sums.append(mine is not None)
             is_counted = mine is not None and key not in self._left_to_others
-            sums += mine.sums(own_maxes) if mine and is_counted else [0.0] * kind.n_sums
+            sums += mine.sums(maxes[own]) if mine and is_counted else [0.0] * kind.n_sums
             if kind is RateTally:
                 sums.append(now - (since or self._last_merged(key.name)))
-            places.append((key, maxes[at] if stamps else 0, own_maxes, start, len(sums)))
+            places.append((key, at, own, start, len(sums)))
             at += stamps + kind.n_maxes
-        sums = self._all_reduce(sums, "sum")
+        if is_one_trip:
+            rows, cut = self.backend.stack(np.array(maxes + sums, float)), len(maxes)
+            with np.errstate(all="ignore"):  # What is not finite is reported by name.
+                maxes, sums = rows[:, :cut].max(0).tolist(), rows[:, cut:].sum(0).tolist()
+        else:
+            sums = self._all_reduce(sums, "sum")
         if sums[0]:
             return None
         slices = [
-            _Slice(key, int(step), own_maxes, sums[start + 1 : end])
-            for key, step, own_maxes, start, end in places
+            _Slice(key, int(maxes[at]) if stamps else 0, maxes[own], sums[start + 1 : end])
+            for key, at, own, start, end in places
             if sums[start]
         ]
         if len({part.key.name for part in slices}) < len(slices):
             raise _conflict(slices)
         return slices, bool(sums[1])
+
+    def _is_small(self) -> bool:
+        return self.backend.size * len(self._last_used) <= _MAX_STACKED
 
     def _all_reduce(self, values: list[float], operation: str) -> list[float]:
         reduced: list[float] = self.backend.all_reduce(np.array(values, float), operation).tolist()

@@ -1,5 +1,6 @@
 """What one rank has logged since the last merge."""
 
+import functools
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -25,7 +26,7 @@ class Window:
 
     def add(self, metrics: Mapping[Any, Any], step: int = 0, prefix: str = "") -> None:
         """Takes the values as they are now, without waiting for a device."""
-        if not isinstance(metrics, Mapping):
+        if type(metrics) is not dict and not isinstance(metrics, Mapping):
             raise DistopsError(
                 f"metrics come as a dict from names to values, not as a {type(metrics).__name__}."
             )
@@ -35,7 +36,7 @@ class Window:
                 tally.add(value)
                 tally.step = step
                 continue
-            if isinstance(value, Mapping):
+            if type(value) is not Mean and isinstance(value, Mapping):
                 self.add(value, step, f"{name}/")
                 continue
             try:
@@ -117,7 +118,7 @@ def _number(value: Any) -> Number | Pending:
         raise DistopsError(
             f"its shape is {tuple(shape or ())}; log a scalar such as its mean, or a Histogram"
         )
-    if "complex" in str(getattr(value, "dtype", type(value))):
+    if _is_complex(getattr(value, "dtype", type(value))):
         raise DistopsError("it is complex; log its abs() or its real part")
     if toolkit := toolkit_of(value):
         return toolkit.read_scalar(value)
@@ -127,6 +128,11 @@ def _number(value: Any) -> Number | Pending:
     raise DistopsError(
         f"it is a {type(number).__name__}; give a number, or a type such as Sum, Text or Histogram"
     )
+
+
+@functools.cache
+def _is_complex(dtype: Any) -> bool:
+    return "complex" in str(dtype)
 
 
 def _named(name: str, error: DistopsError) -> DistopsError:

@@ -16,7 +16,7 @@ from distops.core.errors import DistopsError, positive
 from distops.core.signals import PREEMPTIONS
 
 # Ranks confer about this often. At every step it would cost a quick one several percent.
-_CONFER_S, _MAX_STEPS_BETWEEN = 0.5, 50
+_CONFER_S, _MAX_STEPS_BETWEEN = 1.0, 50
 
 
 class Cadence:
@@ -44,7 +44,7 @@ class Cadence:
         now = time.monotonic()
         is_late = type(self._save_every) is float and now - self._saved_at >= self._save_every
         mine = np.array([self._received, is_late, now - self._conferred_at], float)
-        signum, is_any_late, elapsed_s = self._backend.all_reduce(mine, "max").tolist()
+        signum, is_any_late, elapsed_s = self._backend.stack(mine).max(0).tolist()
         fitting = int(_CONFER_S * self._interval / max(elapsed_s, 1e-6))
         self._interval = self._steps_left = max(
             min(fitting, 2 * self._interval, _MAX_STEPS_BETWEEN), 1

@@ -51,10 +51,11 @@ class Data:
             order = Order(len(dataset), batch_size, self.rank, self.size, shuffle, remainder, seed)
             maker = batching.BatchMaker(dataset, collate)
             make: Any
-            if self._backend == "torch":
+            # A DataLoader with nothing to do would still cost a fifth of a millisecond a batch.
+            if self._backend == "torch" and options:
                 make = batching.TorchBatches(maker, options)
             else:
-                make = batching.NumpyBatches(maker, **options)
+                make = batching.PlainBatches(maker, **options)
             loader = IndexedLoader(name, dataset, order, make, place)
         else:
             batches, is_resumable = self._stream(

@@ -133,7 +133,9 @@ class Run:
         try:
             self._meter.begin_loop(self._step, feed.last_step)
             with contextlib.closing(iter(feed)) as items:
-                for item, is_last in items:
+                fetch = streams.next_before_reseeding if self._is_seeded else _next_or_none
+                while fetched := fetch(items):
+                    item, is_last = fetched
                     self._begin_step(self._step + 1, is_last=is_last)
                     yield item
                     self._end_step()
@@ -252,3 +254,7 @@ class Run:
         self._directory.release()
         if not self._cadence.stop_signal:  # Or a repeated signal would spoil the exit code.
             self._cadence.close()
+
+
+def _next_or_none(items: Iterator[Any]) -> Any:
+    return next(items, None)

@@ -104,10 +104,11 @@ def check_steady_state():
     with pytest.MonkeyPatch.context() as patch:
         real = backend.all_reduce
         patch.setattr(backend, "all_reduce", lambda *both: calls.append(1) or real(*both))
+        patch.setattr(backend, "stack", lambda row, f=backend.stack: calls.append(1) or f(row))
         patch.setattr(backend, "all_gather", None)
         patch.setattr(pickle, "dumps", None)
         assert len(reduce(metrics if rank else {})) == 200
-    assert len(calls) == 2
+    assert len(calls) == 1
 
 
 def check_jax():

@@ -41,14 +41,14 @@ def torch_job(run):
     model = nn.Sequential(
         *(nn.Linear(8, 600), nn.BatchNorm1d(600), nn.Dropout(0.2), nn.Tanh()),
         *(nn.Linear(600, 500), nn.Tanh(), nn.Linear(500, 1), nn.Flatten(0)),
-    )
+    ).to(run.device)
     wrapped = fully_shard(model) if LAYOUT == "fsdp" else nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(wrapped.parameters())
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
 
     def step(state, x, y):
         optimizer.zero_grad()
-        (loss := (wrapped(x) - y).square().mean()).backward()
+        (loss := (wrapped(x.to(run.device)) - y.to(run.device)).square().mean()).backward()
         optimizer.step()
         schedule.step()
         return state, loss
@@ -56,7 +56,7 @@ def torch_job(run):
     def arrays(_):
         moments = [t for p in model.parameters() for t in optimizer.state[p].values()]
         tensors = [*model.state_dict().values(), *moments]
-        return [(t.to_local() if hasattr(t, "to_local") else t).numpy() for t in tensors]
+        return [(t.to_local() if hasattr(t, "to_local") else t).cpu().numpy() for t in tensors]
 
     return {"model": model, "opt": optimizer, "schedule": schedule}, step, arrays, None
 
@@ -107,7 +107,9 @@ def go_wrong(kind, step):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-with distops.init("jax" if LAYOUT == "jax" else "torch", seed=7, save_every=3, log_every=2) as run:
+BACKEND = "jax" if LAYOUT == "jax" else "torch"
+with distops.init(BACKEND, seed=7, deterministic=True, save_every=3, log_every=2) as run:
+    print("training on", repr(run.device))
     state, step, arrays, sharding = (jax_job if LAYOUT == "jax" else torch_job)(run)
     data = run.loader(Noisy(), batch_size=4, shuffle=True, num_workers=1, sharding=sharding)
     state = run.restore(state)
