@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-EXTRAS := torch,jax,hf,wandb,s3,gcs,orbax
+EXTRAS := torch,jax,hf,wandb,s3,gcs,orbax,report
 
 .PHONY: demo demo-jax test test-cluster chaos lint bench
 
@@ -14,11 +14,11 @@ demo-jax: $(READY)
 test: $(READY)
 	$(BIN)/pytest $(ARGS)
 
-# Needs root on Debian, for Slurm, and micromamba, for SeaweedFS.
+# Needs root on Debian, for namespaces, sshd and Slurm, and micromamba, for SeaweedFS.
 test-cluster: $(READY) .venv/seaweedfs/bin/weed
-	which slurmctld slurmd srun munged ip >/dev/null || { apt-get update -qq && \
+	which slurmctld slurmd srun munged ip ssh /usr/sbin/sshd mpirun >/dev/null || { apt-get update -qq && \
 	  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-	  slurmctld slurmd slurm-client munge iproute2; }
+	  slurmctld slurmd slurm-client munge iproute2 openssh-server openssh-client openmpi-bin; }
 	$(BIN)/pytest -m cluster $(ARGS)
 
 .venv/seaweedfs/bin/weed: | $(READY)
@@ -38,7 +38,7 @@ lint: $(READY)
 # An installed package has its bytecode, and the peers are installed packages.
 bench: $(READY)
 	$(BIN)/python -m compileall -q distops
-	for name in $(or $(ONLY),launch metrics checkpoint recovery); do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in $(or $(ONLY),launch metrics checkpoint recovery nodes); do $(BIN)/python benchmarks/$$name.py || exit; done
 
 $(READY): pyproject.toml requirements-dev.txt constraints.txt
 	$(PYTHON) -m venv .venv

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import socket
 import subprocess
 import textwrap
 import time
@@ -22,6 +23,11 @@ def wait_for(condition, timeout=120):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def is_alive(process):
@@ -102,8 +108,11 @@ class Jobs:
     def launch(self, *arguments, **options):
         return self.start("distops", "launch", *arguments, **options)
 
+    def processes(self):
+        return [process for job in self._started for process in job.processes()]
+
     def end_leftovers(self):
-        leftovers = [process for job in self._started for process in job.processes()]
+        leftovers = self.processes()
         for process in leftovers:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()

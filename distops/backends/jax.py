@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from distops.backends.protocol import BARRIER_TIMEOUT_S, check_world
-from distops.core import frameworks
+from distops.core import frameworks, jax_discovery
 from distops.core.errors import DistopsError
 from distops.core.ranks import World, world
-from distops.core.rendezvous import await_listener, meeting_point
+from distops.core.rendezvous import await_listener, choose_interface, meeting_point
 
 _TIMEOUT_MS = BARRIER_TIMEOUT_S * 1000
 _REDUCTIONS = {
@@ -38,6 +38,12 @@ class JaxBackend:
     def join(self) -> Any:
         # Not `jax.process_index()`, which on a TPU pod follows the wiring and not the launcher.
         check_world("JAX", self.rank, jax.process_count(), _REMEDY)
+        has_chosen = jax.config.jax_platforms
+        if os.environ.get("TPU_WORKER_ID") and jax.default_backend() == "cpu" and not has_chosen:
+            raise DistopsError(
+                "this is a TPU host, but JAX finds only CPUs: install jax[tpu], and see that no "
+                "other process holds the chips. To train on the CPU, set JAX_PLATFORMS=cpu."
+            )
         return jax.local_devices()[0]
 
     def leave(self) -> None:
@@ -116,6 +122,8 @@ def _client() -> Any:
 
 
 def _initialize(place: World) -> None:
+    choose_interface(place)
+    jax_discovery.pass_on_interface()
     address = os.environ.get("JAX_COORDINATOR_ADDRESS")
     if not address:
         host, port = meeting_point(place)

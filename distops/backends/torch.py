@@ -13,7 +13,7 @@ from distops.backends.protocol import BARRIER_TIMEOUT_S, check_world
 from distops.core import frameworks
 from distops.core.errors import DistopsError
 from distops.core.ranks import World, world
-from distops.core.rendezvous import await_listener, meeting_point
+from distops.core.rendezvous import await_listener, choose_interface, meeting_point
 
 _SHORT_BYTES = 256
 _REMEDY = "leave rank and world_size out of init_process_group, or let distops.init() call it."
@@ -24,6 +24,7 @@ class TorchBackend:
 
     def __init__(self) -> None:
         place = _checked_world()
+        choose_interface(place)
         self.rank, self.size = place.rank, place.size
         self._host_group: Any = None
         self._store: Any = None

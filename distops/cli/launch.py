@@ -2,30 +2,44 @@
 
 import argparse
 import os
-import shlex
 import signal
 import sys
+from typing import Any
 
-from distops.cli import parsing, torchrun_flags
+import distops
+from distops.cli import machines, parsing, torchrun_flags
 from distops.cli.torchrun_flags import add_flag
-from distops.core import events
+from distops.clusters.placement import Fanout, Placement
+from distops.core import variables
 from distops.core.errors import DistopsError
-from distops.core.rundir import RunDir, shown
-from distops.core.secrets import redact_command
+from distops.core.extras import check_installed
 from distops.launcher import devices
 from distops.launcher.job import LOOPBACK, STOP_SIGNALS, Job, check, count_ranks
-from distops.launcher.plan import make_plan
-from distops.launcher.ports import Port
-from distops.launcher.supervisor import launch
+from distops.launcher.supervisor import launch, signals_to_handle
 
 
 def main(words: list[str]) -> int:
     arguments = make_parser().parse_args(words)
-    torchrun_flags.refuse_limited_flags(arguments)
-    job = _make_job(arguments)
-    check(job, may_share_gpus=arguments.oversubscribe)
+    _check_arguments(arguments)
+    chosen, uses_torchrun = (
+        machines.chosen_variables(arguments),
+        torchrun_flags.needs_torchrun(arguments),
+    )
+    if uses_torchrun and (arguments.hosts or arguments.hostfile or arguments.tpu):
+        raise DistopsError(
+            "these flags need torchrun, which starts no other machine: run this on each node."
+        )
+    if not uses_torchrun and (fanout := machines.find_fanout(arguments)):
+        return _fan_out(arguments, fanout, _brief(arguments, words, fanout, chosen))
+    os.environ.update(chosen)
+    is_placed_later = arguments.rdzv_backend not in (None, "static")
+    place = Placement() if is_placed_later else machines.find_placement(arguments)
+    token = os.environ.pop(variables.TOKEN, "")
+    job = make_job(arguments, place, f"{token}/{arguments.rdzv_id or place.job_id}")
     if arguments.dry_run:
-        _print_plan(job)
+        from distops.cli.dry_run import print_plan
+
+        print_plan(job)
         return 0
     os._exit(launch(job))  # Nothing is buffered, and unloading Python would add to every launch.
 
@@ -41,7 +55,7 @@ def make_parser() -> argparse.ArgumentParser:
     switch = {"action": "store_true"}
     time = {"type": parsing.seconds, "metavar": "TIME"}
     for names, options, text in (
-        ("-n --nproc-per-node", {"default": "1", "metavar": "N"}, "a number, auto, cpu or gpu"),
+        ("-n --nproc-per-node", {"metavar": "N"}, "on each node: a number, auto, cpu or gpu"),
         ("-m --module", switch, "run a module, as `python -m` does"),
         ("--no-python", switch, "run any executable"),
         ("--backend", {"choices": ("torch", "jax")}, "jax: set up jax.distributed.initialize()"),
@@ -56,7 +70,11 @@ def make_parser() -> argparse.ArgumentParser:
             {**time, "default": _default_grace()},
             "from SIGTERM to SIGKILL (default: 2s)",
         ),
-        ("--max-restarts", {"type": _count, "default": 0, "metavar": "N"}, "after a failure"),
+        (
+            "--max-restarts",
+            {"type": parsing.count, "default": 0, "metavar": "N"},
+            "after a failure",
+        ),
         (
             "--preload",
             {"type": _modules, "default": (), "metavar": "MODULES"},
@@ -72,9 +90,11 @@ def make_parser() -> argparse.ArgumentParser:
         ),
         ("--oversubscribe", switch, "allow more ranks than GPUs"),
         ("--dry-run", switch, "print the plan and start nothing"),
-        ("--master-addr", {"metavar": "HOST"}, "of the rendezvous (default: loopback)"),
-        ("--master-port", {"type": _port, "metavar": "PORT"}, "default: a free one"),
-        ("--standalone", switch, "use a free port on loopback, whatever PET_MASTER_* say"),
+        (
+            "--engine",
+            {"choices": ("distops", "torchrun")},
+            "torchrun: let the real one place the ranks",
+        ),
         ("--role", {"default": "default"}, "the ranks' ROLE_NAME"),
         ("--rdzv-id", {"metavar": "ID"}, "the ranks' TORCHELASTIC_RUN_ID"),
         (
@@ -84,35 +104,49 @@ def make_parser() -> argparse.ArgumentParser:
         ),
     ):
         add_flag(parser, *names.split(), **options, help=text)
-    torchrun_flags.add_limited_flags(parser)
+    machines.add_flags(parser)
+    torchrun_flags.add_flags(parser)
     # One remainder, since argparse would drop a `--` that follows a positional of its own.
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
 
 
-def _make_job(arguments: argparse.Namespace) -> Job:
-    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    if not command:
+def _check_arguments(arguments: argparse.Namespace) -> None:
+    if arguments.command in ([], ["--"]):
         raise DistopsError("nothing to run: name a script, as in `distops launch -n 2 train.py`.")
     if arguments.module and arguments.no_python:
         raise DistopsError("-m and --no-python exclude each other: leave one out.")
     if arguments.backend not in (None, "torch", "jax"):
         raise DistopsError(f"PET_BACKEND={arguments.backend!r} is unknown: use torch or jax.")
-    for name in ("master_addr", "master_port") if arguments.standalone else ():
+    if arguments.node_timeout < 1:
+        raise DistopsError("--node-timeout is below a second: give a longer time.")
+    if arguments.nnodes is not None:
+        machines.count_nodes(arguments.nnodes)
+    for name in ("master_addr", "master_port", "nnodes") if arguments.standalone else ():
         if str(getattr(arguments, name)) == os.environ.get(f"PET_{name.upper()}"):
             setattr(arguments, name, None)  # Kubeflow sets them in every pod.
-    is_jax_on_cpu = arguments.backend == "jax" and os.environ.get("JAX_PLATFORMS") == "cpu"
+
+
+def make_job(arguments: argparse.Namespace, place: Placement, secret: str) -> Job:
+    """This machine's part. Raises for whatever is sure to fail."""
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    backend = arguments.backend or place.backend
+    is_jax_on_cpu = backend == "jax" and os.environ.get("JAX_PLATFORMS") == "cpu"
     gpus = 0 if is_jax_on_cpu else devices.count_gpus(os.environ)
-    return Job(
+    ranks = count_ranks(
+        arguments.nproc_per_node or place.ranks or "1", gpus=gpus, cpus=devices.count_cpus()
+    )
+    is_direct = place.nodes == 1 and not torchrun_flags.needs_torchrun(arguments)
+    job = Job(
         program=command[0],
         arguments=tuple(command[1:]),
         mode="module" if arguments.module else "executable" if arguments.no_python else "script",
         python=os.environ.get("PYTHON_EXEC") or sys.executable,
-        backend=arguments.backend,
-        ranks=count_ranks(arguments.nproc_per_node, gpus=gpus, cpus=devices.count_cpus()),
+        backend=backend,
+        ranks=ranks,
         gpus=gpus,
-        master_addr=(arguments.master_addr or LOOPBACK).strip("[]"),
-        master_port=arguments.master_port,
+        master_addr=((is_direct and arguments.master_addr) or LOOPBACK).strip("[]"),
+        master_port=arguments.master_port if is_direct else None,
         role=arguments.role,
         run_id=arguments.rdzv_id or os.urandom(8).hex(),
         run_dir=arguments.run_dir,
@@ -125,42 +159,61 @@ def _make_job(arguments: argparse.Namespace) -> Job:
         startup_timeout_s=arguments.startup_timeout,
         console_ranks=arguments.console_ranks,
         stop_signals=arguments.signals_to_handle,
+        placement=place,
+        secret=secret,
+        local_addr=arguments.local_addr,
+        node_timeout_s=arguments.node_timeout,
+        join_timeout_s=arguments.join_timeout,
     )
+    if "SLURM_JOB_ID" in os.environ:
+        from distops.clusters import slurm
+
+        key = slurm.requeue_key(os.environ, command)
+        job = job._replace(requeue_key=key, was_requeued=slurm.was_requeued(os.environ))
+    if torchrun_flags.needs_torchrun(arguments):
+        if job.python == sys.executable:
+            check_installed("torch", "torchrun")
+        job = job._replace(torchrun_flags=torchrun_flags.for_torchrun(arguments, place, ranks))
+    check(job, may_share_gpus=arguments.oversubscribe)
+    return job
 
 
-def _print_plan(job: Job) -> None:
-    run_dir = RunDir.choose(job.run_dir, job.program)
-    port = Port(job.master_addr, job.master_port).number
-    plans = make_plan(job, run_dir, os.environ, port=port, attempt=events.next_attempt(run_dir))
-    shared = [pair for pair in plans[0].variables.items() if pair in plans[-1].variables.items()]
-    print(f"run directory: {shown(run_dir.path)}\nevery rank:")
-    for name, value in shared:
-        print(f"  {name}={shlex.quote(value)}")
-    for plan in plans:
-        print(f"rank {plan.rank}: {shlex.join(redact_command(plan.command))}")
-        for name, value in plan.variables.items():
-            if (name, value) not in shared:
-                print(f"  {name}={shlex.quote(value)}")
+def _brief(
+    arguments: argparse.Namespace, words: list[str], fanout: Fanout, chosen: dict[str, str]
+) -> dict[str, Any]:
+    here, home = os.getcwd(), os.path.expanduser("~")
+    if fanout.is_elsewhere and f"{here}/".startswith(f"{home}/"):
+        here = f"~{here.removeprefix(home)}"
+    ours = {k: v for k, v in os.environ.items() if k.startswith("PET_") or k == variables.RUN_DIR}
+    return {
+        "version": distops.__version__,
+        "words": words,
+        "directory": arguments.workdir or here,
+        "variables": ours | chosen,
+        "placement": fanout.placement,
+        "slots": fanout.slots,
+        "timeout_s": arguments.node_timeout,
+        "join_timeout_s": arguments.join_timeout,
+    }
+
+
+def _fan_out(arguments: argparse.Namespace, fanout: Fanout, briefing: dict[str, Any]) -> int:
+    from distops.cli.dry_run import print_fanout
+    from distops.launcher.starter import start_nodes
+
+    if arguments.dry_run:
+        print_fanout(fanout, briefing)
+        return 0
+    signals = signals_to_handle(arguments.signals_to_handle)
+    return start_nodes(fanout, briefing, signals, grace_s=arguments.grace)
 
 
 def _default_grace() -> str:
     return os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "2")
 
 
-def _count(text: str) -> int:
-    if not (text.isdecimal() and len(text) < 10):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0")
-    return int(text)
-
-
 def _modules(text: str) -> tuple[str, ...]:
     return tuple(name.strip() for name in text.split(",") if name.strip())
-
-
-def _port(text: str) -> int | None:
-    if not (text.isdecimal() and int(text) < 65_536):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
-    return int(text) or None
 
 
 def _signals(text: str) -> tuple[signal.Signals, ...]:

@@ -6,16 +6,16 @@ from importlib import import_module
 from typing import NoReturn
 
 import distops
-from distops.core.errors import DistopsError
+from distops.core.errors import USAGE_CODE, DistopsError
 
 # Only the command that is run gets imported.
 _COMMANDS = {
     "launch": "start a job's ranks, log them, and clean up after them",
     "stacks": "show where each rank of a live job is",
     "stop": "have a live job save and stop",
+    "doctor": "check this machine, or a job's, before a long run",
     "ckpt": "list, inspect, verify, export and import checkpoints",
 }
-_USAGE_CODE = 2
 
 
 def main() -> NoReturn:
@@ -34,12 +34,12 @@ def _run(arguments: list[str]) -> int:
     if name not in _COMMANDS:
         problem = f"distops: there is no command {name!r}.\n\n" if name else ""
         print(problem + _help(), file=sys.stderr)
-        return _USAGE_CODE
+        return USAGE_CODE
     try:
         code: int = import_module(f"distops.cli.{name}").main(arguments[1:])
     except DistopsError as error:
         print(f"distops {name}: {error}", file=sys.stderr)
-        return _USAGE_CODE
+        return USAGE_CODE
     except BrokenPipeError:  # As after `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 0

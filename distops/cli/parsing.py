@@ -28,6 +28,18 @@ def seconds(text: str) -> float:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def count(text: str) -> int:
+    if not (text.isdecimal() and len(text) < 10):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0")
+    return int(text)
+
+
+def port(text: str) -> int | None:
+    if not (text.isdecimal() and len(text) < 10 and int(text) < 65_536):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
+    return int(text) or None
+
+
 def rank_list(text: str) -> frozenset[int] | None:
     """`0,2-3`; `none`; or `all`, which gives None."""
     if text in ("all", ""):

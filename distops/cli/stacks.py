@@ -11,5 +11,5 @@ def main(words: list[str]) -> int:
         "distops stacks runs/latest",
     )
     parser.add_argument("run", nargs="?", default="runs/latest", help="the run directory")
-    print(control.request(parser.parse_args(words).run, {"type": "stacks"}))
+    print(control.request(parser.parse_args(words).run, "stacks")[0])
     return 0

@@ -14,8 +14,8 @@ def main(words: list[str]) -> int:
     parser.add_argument("run", nargs="?", default="runs/latest", help="the run directory")
     parser.add_argument("--now", action="store_true", help="end it without saving")
     arguments = parser.parse_args(words)
-    control.request(arguments.run, {"type": "stop", "now": arguments.now})
-    code = control.wait_for_end(arguments.run)
+    _, wait_for_end = control.request(arguments.run, "stop", now=arguments.now)
+    code = wait_for_end()
     print(
         "the job has saved and stopped."
         if code == PREEMPTED_CODE

@@ -1,11 +1,26 @@
-"""Plain tables, which read the same on a terminal and in a pipe."""
+"""Plain tables, which read the same on a terminal and in a pipe, but for their colours."""
 
+import os
+import sys
 from collections.abc import Sequence
 
+_CODES = {"red": 31, "green": 32, "yellow": 33, "cyan": 36}
 
-def print_table(rows: Sequence[Sequence[str]]) -> None:
-    # Names from a file must not reach the terminal as commands.
-    cells = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]
+
+def paint(text: str, colour: str | None) -> str:
+    is_wanted = colour and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    return f"\x1b[{_CODES[colour]}m{text}\x1b[0m" if colour and is_wanted else text
+
+
+def printable(text: str) -> str:
+    """Text from a file must not reach the terminal as commands."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c == "\t" else repr(c)[1:-1] for c in text)
+
+
+def print_table(rows: Sequence[Sequence[str]], colours: Sequence[str | None] = ()) -> None:
+    cells = [list(map(printable, row)) for row in rows]
     widths = [min(max(map(len, column)), 80) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    for row, colour in zip(cells, colours or [None] * len(cells), strict=True):
+        print(paint("  ".join(map(str.ljust, row, widths)).rstrip(), colour))

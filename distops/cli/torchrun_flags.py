@@ -1,76 +1,99 @@
-"""torchrun's conventions: two spellings, `PET_*` defaults, and the flags we cannot honour."""
+"""torchrun's conventions: two spellings, `PET_*` defaults, and the flags that need it."""
 
 import argparse
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
-from distops.core.errors import DistopsError
+from distops.clusters.placement import Placement
 
-
-class Limit(NamedTuple):
-    """A flag that is honoured only with the values that ask for what distops does anyway."""
-
-    remedy: str
-    accepted: tuple[str, ...] = ()
-    short: str = ""
-    is_switch: bool = False
-
-
-_ONE_MACHINE = "distops launches on one machine, so leave it out or use torchrun"
-_LOGS = "every rank is logged under --run-dir, and --console-ranks chooses what is shown"
-LIMITS = {
-    "nnodes": Limit(_ONE_MACHINE, ("1", "1:1")),
-    "node-rank": Limit(_ONE_MACHINE, ("0",)),
-    "rdzv-backend": Limit(_ONE_MACHINE, ("static",)),
-    "rdzv-endpoint": Limit("use --master-addr and --master-port, or neither", ("",)),
-    "rdzv-conf": Limit(_ONE_MACHINE, ("",)),
-    "local-addr": Limit("use --master-addr"),
-    "monitor-interval": Limit("a rank's end is noticed at once, so leave it out"),
-    "start-method": Limit("use --preload to fork the ranks", ("spawn",)),
-    "event-log-handler": Limit("events are in the run directory, under events/", ("null",)),
-    "run-path": Limit("scripts already run as `python script.py` runs them", is_switch=True),
-    "log-dir": Limit(_LOGS),
-    "redirects": Limit(_LOGS, ("0",), "-r"),
-    "tee": Limit(_LOGS, ("0", "3"), "-t"),
-    "duplicate-stdout-filters": Limit(_LOGS, ("",)),
-    "duplicate-stderr-filters": Limit(_LOGS, ("",)),
-    "logs-specs": Limit(_LOGS, ("default",)),
-    "numa-binding": Limit("bind ranks with numactl in a wrapper, under --no-python"),
-    "virtual-local-rank": Limit("pick the device by LOCAL_RANK", is_switch=True),
+# Each with the values that ask for what distops does anyway.
+_THEIRS: dict[str, tuple[Any, ...]] = {
+    "--rdzv-backend": ("static",),
+    "--rdzv-endpoint": (),
+    "--rdzv-conf": (),
+    "--start-method": ("spawn",),
+    "--event-log-handler": ("null",),
+    "--log-dir": (),
+    "--redirects -r": ("0",),
+    "--tee -t": ("0", "3"),
+    "--duplicate-stdout-filters": (),
+    "--duplicate-stderr-filters": (),
+    "--logs-specs": ("default",),
+    "--numa-binding": (),
 }
 
 
-def add_flag(parser: argparse.ArgumentParser, *names: str, **options: Any) -> None:
+def add_flag(parser: argparse._ActionsContainer, *names: str, **options: Any) -> None:
     """Add a flag with hyphens and with underscores, whose default is its `PET_*` variable."""
     long_names = [name for name in names if name.startswith("--")]
-    variables = [_variable(name[2:]) for name in long_names]
+    variables = [f"PET_{_dest(name).upper()}" for name in long_names]
     value = next((os.environ[name] for name in variables if name in os.environ), None)
     if value is not None:
         is_switch = options.get("action") == "store_true"
         options["default"] = value.strip() not in ("", "0") if is_switch else value
     action = parser.add_argument(*names, **options)
-    underscored = [f"--{name[2:].replace('-', '_')}" for name in long_names if "-" in name[2:]]
+    underscored = [f"--{_dest(name)}" for name in long_names if "-" in name[2:]]
     if underscored:
         hidden = {"dest": action.dest, "help": argparse.SUPPRESS, "default": argparse.SUPPRESS}
         parser.add_argument(*underscored, **dict(options, **hidden))
 
 
-def add_limited_flags(parser: argparse.ArgumentParser) -> None:
-    for name, limit in LIMITS.items():
-        action = "store_true" if limit.is_switch else "store"
-        names = filter(None, (f"--{name}", limit.short))
-        add_flag(parser, *names, action=action, help=argparse.SUPPRESS)
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    for names in (*_THEIRS, "--monitor-interval"):
+        add_flag(parser, *names.split(), help=argparse.SUPPRESS)
+    # A script already runs as --run-path would run it.
+    for name in ("--run-path", "--virtual-local-rank"):
+        add_flag(parser, name, action="store_true", help=argparse.SUPPRESS)
 
 
-def refuse_limited_flags(arguments: argparse.Namespace) -> None:
-    for name, limit in LIMITS.items():
-        value = getattr(arguments, name.replace("-", "_"))
-        if value in (None, False, *limit.accepted):
-            continue
-        flag = f"--{name}" if limit.is_switch else f"--{name} {value}"
-        source = f" (or {_variable(name)})" if _variable(name) in os.environ else ""
-        raise DistopsError(f"torchrun's {flag}{source} is not supported: {limit.remedy}.")
+def needs_torchrun(arguments: argparse.Namespace) -> bool:
+    is_elastic = len(set((arguments.nnodes or "").split(":"))) > 1
+    has_own = any(
+        getattr(arguments, _dest(n)) not in (None, "", *usual) for n, usual in _THEIRS.items()
+    )
+    return bool(
+        arguments.engine == "torchrun" or is_elastic or has_own or arguments.virtual_local_rank
+    )
 
 
-def _variable(name: str) -> str:
-    return f"PET_{name.replace('-', '_').upper()}"
+def for_torchrun(arguments: argparse.Namespace, place: Placement, ranks: int) -> tuple[str, ...]:
+    """The flags for the real one."""
+    flags = {name.split()[0]: getattr(arguments, _dest(name)) for name in _THEIRS}
+    flags |= {
+        "--nnodes": arguments.nnodes or place.nodes,
+        "--nproc-per-node": ranks,
+        "--max-restarts": arguments.max_restarts,
+        "--monitor-interval": arguments.monitor_interval,
+        "--role": arguments.role,
+        "--rdzv-id": arguments.rdzv_id,
+        "--local-addr": arguments.local_addr or _reachable_address(arguments.rdzv_endpoint),
+        # A regrouping waits for the ranks' save.
+        "--shutdown-timeout": round((arguments.preempt_grace or 120) + 2 * arguments.grace + 30),
+    }
+    if arguments.rdzv_backend in (None, "static") and place.nodes > 1:
+        address = next(iter(place.addresses), None)
+        flags |= {"--node-rank": place.node, "--master-addr": address, "--master-port": place.port}
+    switches = [
+        name for name in ("--standalone", "--virtual-local-rank") if getattr(arguments, _dest(name))
+    ]
+    return (
+        *(f"{name}={value}" for name, value in flags.items() if value not in (None, "")),
+        *switches,
+    )
+
+
+def _reachable_address(endpoint: str | None) -> str | None:
+    """torchrun would offer this host's name, which its peers may be unable to resolve."""
+    from distops.core import network
+
+    host = (endpoint or "localhost").rpartition(":")[0].strip("[]") or endpoint or "localhost"
+    is_own_name = host == os.uname().nodename
+    return (
+        "127.0.0.1"
+        if network.is_loopback(host) and not is_own_name
+        else network.address_toward([host])
+    )
+
+
+def _dest(names: str) -> str:
+    return names.split()[0][2:].replace("-", "_")

@@ -1,5 +1,7 @@
 """The errors that distops raises."""
 
+USAGE_CODE = 2  # Of a command that ends with a DistopsError.
+
 
 class DistopsError(Exception):
     """Something that the user can mend. The message gives the cause and the remedy."""

@@ -49,7 +49,19 @@ class _AfterImport:
         return spec
 
 
+def pass_on_interface() -> None:
+    """JAX has no setting for the interface of its CPU collectives, so it gets torch's."""
+    bindings = getattr(sys.modules.get("jax._src.lib"), "_jax", None)
+    make = getattr(bindings, "make_gloo_tcp_collectives", None)
+    if (interface := os.environ.get("GLOO_SOCKET_IFNAME")) and make is not None:
+        import functools
+
+        first = interface.partition(",")[0]
+        vars(bindings)["make_gloo_tcp_collectives"] = functools.partial(make, interface=first)
+
+
 def _register(clusters: ModuleType) -> None:
+    pass_on_interface()
     base: Any = getattr(clusters, "ClusterEnv", None)
     if not hasattr(base, "_cluster_types"):
         print(

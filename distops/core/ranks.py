@@ -1,11 +1,10 @@
 """Who this process is within its job, read from whichever launcher started it."""
 
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from distops.core import frameworks, variables
+from distops.core import frameworks, srun, variables
 from distops.core.errors import DistopsError
 
 
@@ -81,7 +80,8 @@ def world() -> World:
         )
     local_rank = _number(environ, names.local_rank, rank)
     if names.launcher == "srun":
-        local_size = _tasks_on_node(environ, names) or size
+        counts = srun.task_counts(environ.get(names.local_size, ""))
+        local_size = next(iter(counts[_number(environ, names.node_rank) :]), size)
     else:
         local_size = _number(environ, names.local_size, size) or size
     node_rank = _number(environ, names.node_rank, rank // local_size)
@@ -93,22 +93,12 @@ def find_launcher(environ: Mapping[str, str]) -> Variables | None:
     for names in _LAUNCHERS:
         if not (environ.get(names.rank) and environ.get(names.size)):
             continue
-        if names.launcher == "srun" and _in_interactive_shell(environ):
-            continue  # `srun --pty bash` is a shell, and what it runs is not the step.
+        if names.launcher == "srun" and not srun.is_task(environ):
+            continue
         if names.rank == "PMI_RANK" and names.local_rank not in environ and _in_step(environ):
             continue  # srun's PMI plugin sets these too, and its own variables say more.
         return names
     return None
-
-
-def _in_interactive_shell(environ: Mapping[str, str]) -> bool:
-    if "SLURM_PTY_PORT" not in environ:
-        return False
-    # Steps that the shell starts inherit that variable, but their tasks read from a pipe.
-    try:
-        return not os.readlink(f"/proc/{environ['SLURM_TASK_PID']}/fd/0").startswith("pipe:")
-    except (KeyError, OSError):
-        return True
 
 
 def _in_step(environ: Mapping[str, str]) -> bool:
@@ -120,13 +110,3 @@ def _number(environ: Mapping[str, str], name: str, default: int = 0) -> int:
     if text and not text.isdecimal():
         raise DistopsError(f"{name}={text!r} is not a whole number: correct it or unset it.")
     return int(text) if text else default
-
-
-def _tasks_on_node(environ: Mapping[str, str], names: Variables) -> int | None:
-    """This node's entry in a Slurm task count such as `2(x3),1`."""
-    node = _number(environ, names.node_rank)
-    for tasks, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", environ.get(names.local_size, "")):
-        node -= int(repeats or 1)
-        if node < 0:
-            return int(tasks)
-    return None

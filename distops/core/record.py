@@ -27,7 +27,7 @@ def write_record(
             "backend": backend,
             "world": {"size": size, "nodes": nodes},
             "git_commit": _git_commit(),
-            "versions": _versions(),
+            "versions": installed_versions(),
         },
     )
 
@@ -40,7 +40,7 @@ def _git_commit() -> str | None:
     return git.stdout.decode().strip() if git.returncode == 0 else None
 
 
-def _versions() -> dict[str, str]:
+def installed_versions() -> dict[str, str]:
     # Folder names hold the versions. importlib.metadata would add a third to a launch.
     found = {"python": sys.version.split()[0], "distops": distops.__version__}
     for folder in filter(os.path.isdir, sys.path):

@@ -35,6 +35,7 @@ class RunDir:
         self.metrics = self.path / "metrics.jsonl"
         self.media = self.path / "media"
         self.checkpoints = self.path / "checkpoints"
+        self.link = self.path / ".link"
         self._lock: int | None = None
 
     def log(self, rank: int) -> Path:
@@ -50,7 +51,12 @@ class RunDir:
 
     @classmethod
     def make(
-        cls, named: StrPath | None, program: str, *, claim: bool = False, address: str = ""
+        cls,
+        named: StrPath | None,
+        program: str,
+        *,
+        claim: bool = False,
+        holder: Mapping[str, Any] | None = None,
     ) -> "RunDir":
         """Make or reopen the directory. A job claims it, and holds it for as long as it lives."""
         named = named or os.environ.get(variables.RUN_DIR)
@@ -63,7 +69,7 @@ class RunDir:
                 if not os.access(folder, os.W_OK | os.X_OK):
                     raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
             if claim:
-                run_dir._take_lock(address)
+                run_dir._take_lock(holder or {})
         except OSError as error:
             raise DistopsError(
                 f"cannot write to the run directory {run_dir.path} ({error.strerror}): name "
@@ -72,6 +78,15 @@ class RunDir:
         if (claim or not named) and run_dir.path.parent == _RUNS.resolve():
             run_dir._become_latest()
         return run_dir
+
+    @staticmethod
+    def recall(key: str | None) -> Path | None:
+        """The directory that was remembered under this key."""
+        return link if key and (link := _RUNS / f".{key}").is_dir() else None
+
+    def remember(self, key: str) -> None:
+        (link := _RUNS / f".{key}").unlink(missing_ok=True)
+        link.symlink_to(self.path)
 
     def is_claimed(self) -> bool:
         try:
@@ -94,7 +109,7 @@ class RunDir:
             os.close(self._lock)
             self._lock = None
 
-    def _take_lock(self, address: str) -> None:
+    def _take_lock(self, facts: Mapping[str, Any]) -> None:
         fd = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
         try:
             _lock_exclusively(fd)
@@ -111,10 +126,10 @@ class RunDir:
             _warn(f"cannot lock {self.path} ({error.strerror}); a second job would not be noticed")
             return
         self._lock = fd
-        holder = {"pid": os.getpid(), "host": os.uname().nodename}
+        holder = {"pid": os.getpid(), "host": os.uname().nodename, **facts}
         os.ftruncate(fd, 0)
         with contextlib.suppress(OSError):  # On a full disk the lock holds all the same.
-            os.write(fd, json.dumps({**holder, "address": address} if address else holder).encode())
+            os.write(fd, json.dumps(holder).encode())
 
     def _become_latest(self) -> None:
         link = self.path.with_name(f".latest-{os.getpid()}")

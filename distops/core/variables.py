@@ -8,3 +8,4 @@ STDERR_PIPE = "DISTOPS_STDERR_PIPE"
 SUPERVISOR_PID = "DISTOPS_SUPERVISOR_PID"
 TERMINAL = "DISTOPS_TERMINAL"  # Set where the launcher's console is one.
 SUPERVISOR = "DISTOPS_SUPERVISOR"
+TOKEN = "DISTOPS_TOKEN"  # The secret of the link between nodes. Ranks do not get it.

@@ -1,13 +1,15 @@
 """From how an attempt ended to an exit code, last words, and whether to try again."""
 
 import os
+import signal
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from distops.core.rundir import RunDir, shown
 from distops.launcher import wording
 from distops.launcher.attempt import Outcome, Stop
-from distops.launcher.verdict import PREEMPTED_CODE, Hang, Verdict, error_key
+from distops.launcher.notice import REGROUP, describe_signal
+from distops.launcher.verdict import PREEMPTED_CODE, Hang, Loss, Verdict, error_key
 
 _BUG_AFTER = 3
 # Without step numbers, only errors that come this soon can be taken for being at one place.
@@ -17,45 +19,79 @@ _EARLY_S = 60.0
 class Conclusion(NamedTuple):
     exit_code: int
     text: str
-    verdict: dict[str, Any] | None  # The content of `verdict.json`.
+    verdict: dict[str, Any] | None = None  # The content of `verdict.json`.
+    stopped_by: int | None = None  # A signal, or REGROUP.
+
+    @property
+    def wants_requeue(self) -> bool:
+        """SIGUSR1 is how Slurm warns of the time limit."""
+        return self.exit_code == PREEMPTED_CODE and self.stopped_by == signal.SIGUSR1
 
 
-def conclude(outcome: Outcome, run_dir: RunDir) -> Conclusion:
+def conclude(outcome: Outcome, run_dir: str, log_of: Callable[[int | None], str]) -> Conclusion:
     cause, cleanup = outcome.cause, _describe_cleanup(outcome)
     if isinstance(cause, Verdict):
-        text = wording.render(cause, cleanup=cleanup, log=shown(run_dir.log(cause.culprit.rank)))
-        return Conclusion(cause.exit_code, text, wording.as_json(cause))
-    if isinstance(cause, Hang):
-        log = shown(run_dir.log(cause.stuck[0]) if cause.stuck else run_dir.logs)
-        text = wording.render_hang(cause, cleanup=cleanup, log=log)
-        return Conclusion(cause.exit_code, text, wording.hang_as_json(cause))
-    if isinstance(cause, Stop):
-        return _conclude_stop(cause, cleanup, run_dir)
-    if outcome.survivors:
-        return Conclusion(0, f"distops: {cleanup}", None)
-    noun = "process" if outcome.leftovers == 1 else "processes"
-    text = f"distops: ended {outcome.leftovers} {noun} that the ranks left behind."
-    return Conclusion(0, text if outcome.leftovers else "", None)
+        text = wording.render(cause, cleanup=cleanup, log=log_of(cause.culprit.rank))
+        conclusion = Conclusion(cause.exit_code, text, wording.as_json(cause))
+    elif isinstance(cause, Hang):
+        text = wording.render_hang(
+            cause, cleanup=cleanup, log=log_of(min(cause.stuck, default=None))
+        )
+        conclusion = Conclusion(cause.exit_code, text, wording.hang_as_json(cause))
+    elif isinstance(cause, Loss):
+        conclusion = conclude_loss(cause, cleanup)
+    elif isinstance(cause, Stop):
+        conclusion = _conclude_stop(outcome, cause, cleanup, run_dir)
+    else:
+        conclusion = Conclusion(0, _describe_success(outcome, cleanup))
+    return conclusion._replace(stopped_by=outcome.stopped_by)
 
 
-def _conclude_stop(stop: Stop, cleanup: str, run_dir: RunDir) -> Conclusion:
+def conclude_loss(loss: Loss, cleanup: str = "") -> Conclusion:
+    return Conclusion(
+        loss.exit_code, wording.render_loss(loss, cleanup), wording.loss_as_json(loss)
+    )
+
+
+def conclude_early_stop(signum: int, source: str) -> Conclusion:
+    text = f"stopped: {describe_signal(signum, source)}. No rank had started."
+    return Conclusion(128 + (signal.SIGTERM if signum == REGROUP else signum), text, None, signum)
+
+
+def _conclude_stop(outcome: Outcome, stop: Stop, cleanup: str, run_dir: str) -> Conclusion:
     if stop.exit_code == PREEMPTED_CODE:
         saved = f"Step {stop.step:,} is saved" if stop.step else "The script has saved"
-        text = f"preempted: {stop.reason}. {saved}; resume with --run-dir {shown(run_dir.path)}"
-        return Conclusion(stop.exit_code, text, None)
+        resume = "." if outcome.stopped_by == REGROUP else f"; resume with --run-dir {run_dir}"
+        return Conclusion(stop.exit_code, f"preempted: {stop.reason}. {saved}{resume}")
     verdict = {"kind": "stopped", "rank": None, "host": os.uname().nodename, "step": stop.step}
     verdict |= {"message": stop.reason, "signal": wording.signal_name(stop.signal or 0)}
     text = f"stopped: {stop.reason}. {cleanup}"
     return Conclusion(stop.exit_code, text, {**verdict, "exit_code": stop.exit_code})
 
 
+def _describe_success(outcome: Outcome, cleanup: str) -> str:
+    if outcome.cleanup.survivors:
+        return f"distops: {cleanup}"
+    if count := outcome.cleanup.leftovers:
+        return f"distops: ended {count} process{'es' * (count > 1)} that the ranks left behind."
+    return ""
+
+
 def _describe_cleanup(outcome: Outcome) -> str:
-    if outcome.survivors:
-        pids = ", ".join(map(str, outcome.survivors))
-        return f"SIGKILL did not end pid {pids}: look for a stuck driver or file system."
-    if outcome.processes == 1:
-        return f"Its process ended in {outcome.ended_in_s:.1f} s."
-    return f"All {outcome.processes} processes ended in {outcome.ended_in_s:.1f} s."
+    cleanup, took = outcome.cleanup, f"ended in {outcome.ended_in_s:.1f} s."
+    if cleanup.survivors:
+        survivors = ", ".join(cleanup.survivors[:8])
+        return f"SIGKILL did not end {survivors}: look for a stuck driver or file system."
+    if outcome.loss:
+        count = cleanup.processes
+        return (
+            f"The {count} process{'es' * (count > 1)} within reach {took} A lost node ends its own."
+        )
+    return (
+        f"Its process {took}"
+        if cleanup.processes == 1
+        else f"All {cleanup.processes} processes {took}"
+    )
 
 
 class Restarts:
@@ -66,9 +102,11 @@ class Restarts:
     def decide(self, outcome: Outcome, lasted_s: float) -> tuple[bool, str]:
         """Whether to start again, and what to say about it."""
         cause = outcome.cause
-        if not (self._limit and isinstance(cause, Verdict | Hang)) or outcome.was_told_to_stop:
+        if not (self._limit and isinstance(cause, Verdict | Hang)) or outcome.stopped_by:
             return False, ""
-        if outcome.survivors:
+        if outcome.loss:
+            return False, f"distops: not restarting, since {outcome.loss.message}."
+        if outcome.cleanup.survivors:
             return False, "distops: not restarting beside a process that cannot be ended."
         culprit = cause.culprit
         # A SIGKILL or a lost connection comes from outside, however often.

@@ -31,18 +31,19 @@ class Console:
         return fd in self._terminals
 
     def show_lines(self, rank: int, fd: int, lines: bytes) -> None:
-        if not lines or not self._shows(rank):
+        if not (lines and self._shows(rank) and self._has_room_for(lines)):
             return
-        if self._queued_bytes - self._written_bytes > MAX_BACKLOG_BYTES:
-            self._dropped_lines += lines.count(b"\n")
-            return
-        self._admit_dropped_lines()
         lines = lines.removesuffix(b"\n")
         if b"\r" in lines:
             lines = b"\n".join(map(last_frame, lines.split(b"\n")))
         prefix = _prefix(rank)
         text = prefix + lines.replace(b"\n", b"\n" + prefix) + b"\n"
         self._put(fd, self._after_live_line(rank, fd, text))
+
+    def relay(self, fd: int, lines: bytes) -> None:
+        """Lines that another console has made ready."""
+        if lines and self._has_room_for(lines):
+            self._put(fd, lines)
 
     def set_partial(self, rank: int, fd: int, text: bytes) -> None:
         if text and self._shows(rank):
@@ -62,9 +63,9 @@ class Console:
             self._put(fd, _NO_WRAP + self._after_live_line(rank, fd, text) + _WRAP)
             self._live = (rank, fd, text)
 
-    def say(self, text: str) -> None:
+    def say(self, text: str, fd: int = STDERR) -> None:
         self._erase_live_line()
-        self._put(STDERR, f"{text}\n".encode(errors="backslashreplace"))
+        self._put(fd, f"{text}\n".encode(errors="backslashreplace"))
 
     def close(self) -> None:
         self._erase_live_line()
@@ -75,6 +76,13 @@ class Console:
         """After `close`: whether everything has been written."""
         self._writer.join(timeout_s)
         return not self._writer.is_alive()
+
+    def _has_room_for(self, lines: bytes) -> bool:
+        if self._queued_bytes - self._written_bytes > MAX_BACKLOG_BYTES:
+            self._dropped_lines += lines.count(b"\n")
+            return False
+        self._admit_dropped_lines()
+        return True
 
     def _shows(self, rank: int) -> bool:
         return self._ranks is None or rank in self._ranks

@@ -1,7 +1,9 @@
-"""Reaches the supervisor of a live job from another process on its machine."""
+"""Reaches the supervisor of a live job from another process."""
 
 import os
 import time
+from collections.abc import Callable
+from typing import Literal
 
 from distops.core import channel, events
 from distops.core.errors import DistopsError
@@ -10,22 +12,30 @@ from distops.core.rundir import RunDir, StrPath, shown
 _PATIENCE_S = 120.0  # A supervisor does not listen while it preloads or restarts.
 
 
-def request(path: StrPath, message: channel.Message) -> str:
+def request(
+    path: StrPath, what: Literal["stacks", "stop"], *, now: bool = False
+) -> tuple[str, Callable[[], int | None]]:
+    """The answer, and a function that waits for the job's exit code, if it can record one."""
     run_dir = RunDir(path)
     if not run_dir.events.is_dir():
         raise DistopsError(f"{os.fspath(path)!r} is not a run directory: name the job's.")
+    if run_dir.link.exists():
+        from distops.launcher.link.card import Visit
+        from distops.launcher.link.messages import Request
+
+        visit = Visit(run_dir, Request(what, now))
+        if (answer := visit.answer(_PATIENCE_S)) is not None:
+            return answer, visit.exit_code
     deadline = time.monotonic() + _PATIENCE_S
     while run_dir.is_claimed() and time.monotonic() < deadline:
-        if (answer := _try(run_dir, message)) is not None:
-            return answer
+        if (answer := _try(run_dir, {"type": what, "now": now})) is not None:
+            return answer, lambda: _wait_for_end(run_dir)
         time.sleep(0.05)
     state = "does not answer" if run_dir.is_claimed() else "is not running"
     raise DistopsError(f"the job of {shown(run_dir.path)} {state}: check the run directory.")
 
 
-def wait_for_end(path: StrPath) -> int | None:
-    """The job's exit code, where it could record one."""
-    run_dir = RunDir(path)
+def _wait_for_end(run_dir: RunDir) -> int | None:
     while run_dir.is_claimed():
         time.sleep(0.05)
     ends = [event for event in events.read(run_dir) if event.get("event") == "attempt_ended"]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from distops.core.channel import Message
+from distops.core.rundir import RunDir
 from distops.launcher.console import STDERR, Console
 from distops.launcher.loop import Loop, reap
 from distops.launcher.plan import RankPlan
@@ -25,12 +26,15 @@ class Crew:
     def __init__(
         self,
         ranks: Sequence[Rank],
+        run_dir: RunDir,
         address: str,
         loop: Loop,
         console: Console,
-        fork_server: "ForkServer | None",
+        spared: Sequence[int],
     ) -> None:
-        self.ranks, self._loop, self._console, self._fork_server = ranks, loop, console, fork_server
+        self.ranks, self.run_dir, self._loop, self._console = ranks, run_dir, loop, console
+        self.by_number = {rank.number: rank for rank in ranks}
+        self._spared = list(spared)
         self.switchboard = Switchboard(address, loop, self._deliver)
         self.requests: list[tuple[Message, Reply]] = []  # From `distops stacks` and `distops stop`.
         self.on_tick: Callable[[], None] = lambda: None
@@ -38,15 +42,20 @@ class Crew:
         self._pipes: dict[int, tuple[Rank, int]] = {}
         self._ticked_at = time.monotonic()
 
-    def start(self, plans: Sequence[RankPlan], attempt: int) -> None:
+    def start(
+        self, plans: Sequence[RankPlan], attempt: int, fork_server: "ForkServer | None"
+    ) -> None:
         address, when = self.switchboard.address, time.strftime("%Y-%m-%d %H:%M:%S %z")
-        if self._fork_server:
-            started = self._fork_server.fork(plans, address)
+        if fork_server:
+            self._spared.append(fork_server.process.pid)
+            started = fork_server.fork(plans, address)
         else:
             started = [spawn(plan, address) for plan in plans]
         self.has_processes = True
-        for rank, (pid, pipes) in zip(self.ranks, started, strict=True):
+        for rank, plan, (pid, pipes) in zip(self.ranks, plans, started, strict=True):
             rank.pid = pid
+            if plan.cpus:
+                os.sched_setaffinity(pid, plan.cpus)
             place = f"rank {rank.number} on {os.uname().nodename} (pid {pid})"
             rank.output.write(f"=== attempt {attempt}: {place}, {when} ===\n".encode())
             for stream, pipe in pipes.items():
@@ -109,9 +118,7 @@ class Crew:
 
         from distops.core.processes import descendants
 
-        server = self._fork_server
-        spared = [server.process.pid] if server and server.is_alive else []
-        return descendants(psutil.Process(), spared)
+        return descendants(psutil.Process(), self._spared)
 
     def _reap(self) -> None:
         codes, has_children = reap()
@@ -122,15 +129,16 @@ class Crew:
                     self._read(pipe)
                 rank.exited(codes[rank.pid])
                 self._note_failure(rank)
-        if self._fork_server and not any(rank.is_alive for rank in self.ranks):
-            has_children = bool(self._processes())  # The server is a child too, and stays.
+        self._spared = [pid for pid in self._spared if pid not in codes]
+        if self._spared and not any(rank.is_alive for rank in self.ranks):
+            has_children = bool(self._processes())
         self.has_processes = has_children
 
     def _deliver(self, message: Message, fds: list[int], reply: Reply) -> None:
         if message["type"] in ("stacks", "stop"):
             self.requests.append((message, reply))
             return
-        rank = self.ranks[message["rank"]]
+        rank = self.by_number[message["rank"]]
         rank.receive(message, fds)
         self._note_failure(rank)
 

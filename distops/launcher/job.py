@@ -9,6 +9,7 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from typing import Literal, NamedTuple
 
+from distops.clusters.placement import Placement
 from distops.core.errors import DistopsError
 from distops.core.extras import check_installed
 
@@ -17,6 +18,14 @@ MAX_LOCAL_RANKS = 1024
 _FILES_PER_RANK, _SPARE_FILES = 6, 32  # Two pipes, a log, a socket, a step counter and stacks.
 PREEMPT_GRACE_S = 120.0
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+
+
+class StandIn(NamedTuple):
+    """What torchrun gave the worker that stands for one rank."""
+
+    variables: dict[str, str]
+    cpus: tuple[int, ...]
+    copies: dict[int, int]  # Its files for STDOUT and STDERR, where they are redirected.
 
 
 class Job(NamedTuple):
@@ -41,12 +50,21 @@ class Job(NamedTuple):
     startup_timeout_s: float | None = None
     console_ranks: frozenset[int] | None = None  # None shows them all.
     stop_signals: tuple[signal.Signals, ...] = STOP_SIGNALS
+    placement: Placement = Placement()
+    secret: str = ""
+    local_addr: str | None = None
+    node_timeout_s: float = 60.0
+    join_timeout_s: float = 600.0
+    requeue_key: str | None = None  # Under which a Slurm job finds its run directory again.
+    was_requeued: bool = False
+    torchrun_flags: tuple[str, ...] | None = None  # With the torchrun engine.
+    stand_ins: tuple[StandIn, ...] = ()
 
 
 def count_ranks(asked: str, *, gpus: int, cpus: int) -> int:
     if asked == "gpu" and not gpus:
         raise DistopsError("-n gpu found no GPU: check nvidia-smi, or give a number of ranks.")
-    named = {"auto": gpus or cpus, "cpu": cpus, "gpu": gpus}
+    named = {"auto": gpus or cpus, "cpu": cpus, "gpu": gpus, "devices": gpus or 1}
     if asked in named:
         return named[asked]
     if not (asked.isdecimal() and len(asked) < 9 and 1 <= int(asked) <= MAX_LOCAL_RANKS):
@@ -85,7 +103,8 @@ def check(job: Job, *, may_share_gpus: bool) -> None:
             f"-n {job.ranks} needs {files} open files, but `ulimit -Hn` allows {limit}: raise it, "
             "or lower -n."
         )
-    if job.console_ranks and max(job.console_ranks) >= job.ranks:
+    is_alone = job.placement.nodes == 1 and job.torchrun_flags is None
+    if is_alone and job.console_ranks and max(job.console_ranks) >= job.ranks:
         raise DistopsError(
             f"--console-ranks names rank {max(job.console_ranks)}, but the last rank is "
             f"{job.ranks - 1}: correct the list."

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,7 +18,9 @@ _TORCH_PREFIX = re.compile(rb"^\[rank\d+\]: ?", re.MULTILINE)
 
 
 class RankOutput:
-    def __init__(self, rank: int, path: Path, console: Console) -> None:
+    def __init__(self, rank: int, path: Path, console: Console, copies: Mapping[int, int]) -> None:
+        """`copies` are more files for its streams, which torchrun has opened."""
+        self._copies = dict(copies)
         self._rank, self._path, self._console = rank, path, console
         self._file: BinaryIO | None = None
         self._has_warned = False
@@ -78,11 +81,20 @@ class RankOutput:
 
     def _pass_on(self, fd: int, lines: bytes) -> None:
         if lines:
-            self.write(lines.replace(FILE_ONLY, b""))
+            self.write(text := lines.replace(FILE_ONLY, b""))
+            if fd in self._copies:
+                self._copy(fd, text)
             self._console.show_lines(self._rank, fd, self._news(lines) if fd == STDERR else lines)
         if self._console.is_terminal(fd):
             partial = self._splitters[fd].partial.partition(FILE_ONLY)[0]
             self._console.set_partial(self._rank, fd, partial)
+
+    def _copy(self, fd: int, text: bytes) -> None:
+        try:
+            jsonlines.write_all(self._copies[fd], text)
+        except OSError as error:
+            del self._copies[fd]
+            self._console.say(f"distops: cannot write torchrun's copy of a log ({error.strerror}).")
 
     def _news(self, lines: bytes) -> bytes:
         self._tail += lines[-_TAIL_BYTES:].replace(FILE_ONLY, b"")

@@ -6,16 +6,28 @@ from typing import NamedTuple
 
 from distops.core import variables
 from distops.core.rundir import RunDir
-from distops.launcher.job import LOOPBACK, Job
+from distops.launcher.job import LOOPBACK, Job, StandIn
 
 _HASH_SEED = "0"  # Fixed, so that a rerun walks its sets in the same order too.
-_BOOT = os.path.join(os.path.dirname(os.path.dirname(__file__)), "core", "boot")
+BOOT = os.path.join(os.path.dirname(os.path.dirname(__file__)), "core", "boot")
+
+
+class Seat(NamedTuple):
+    """Where a node's ranks stand in an attempt."""
+
+    first_rank: int
+    size: int
+    master_addr: str
+    port: int
+    interface: str | None = None  # On which the other nodes are reached.
 
 
 class RankPlan(NamedTuple):
     rank: int
     command: tuple[str, ...]
     variables: dict[str, str]  # On top of the launcher's own environment.
+    cpus: tuple[int, ...]  # Empty for all.
+    copies: dict[int, int]
 
     @property
     def script_arguments(self) -> tuple[str, ...]:
@@ -25,22 +37,22 @@ class RankPlan(NamedTuple):
 
 def make_plan(
     job: Job,
+    seat: Seat,
     run_dir: RunDir,
     environ: Mapping[str, str],
     *,
-    port: int,
     attempt: int,
     restarts: int = 0,
 ) -> list[RankPlan]:
-    size = str(job.ranks)
     shared = {
-        **{name: environ.get(name) or value for name, value in _defaults(job).items()},
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), size),
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
+        **{name: environ.get(name) or value for name, value in _defaults(job, seat).items()},
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), str(seat.size)),
+        "LOCAL_WORLD_SIZE": str(job.ranks),
+        "GROUP_RANK": str(job.placement.node),
+        "GROUP_WORLD_SIZE": str(job.placement.nodes),
         "ROLE_NAME": job.role,
-        "MASTER_ADDR": job.master_addr,
-        "MASTER_PORT": str(port),
+        "MASTER_ADDR": seat.master_addr,
+        "MASTER_PORT": str(seat.port),
         "TORCHELASTIC_RUN_ID": job.run_id,
         "TORCHELASTIC_RESTART_COUNT": str(restarts),
         "TORCHELASTIC_MAX_RESTARTS": str(job.max_restarts),
@@ -52,32 +64,33 @@ def make_plan(
     if shared["PYTHONHASHSEED"] == "random":
         shared["PYTHONHASHSEED"] = _HASH_SEED
     if job.backend == "jax":
-        shared |= _jax_variables(job, environ, port)
-    return [
-        RankPlan(
-            rank,
-            _command(job, rank),
-            {
-                **shared,
-                **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
-                "TORCHELASTIC_ERROR_FILE": str(run_dir.error_file(attempt, rank)),
-                **_jax_devices(job, rank),
-            },
-        )
-        for rank in range(job.ranks)
-    ]
+        shared |= _jax_variables(job, seat, environ)
+    plans = []
+    for local, stand_in in enumerate(job.stand_ins or [StandIn({}, (), {})] * job.ranks):
+        rank = seat.first_rank + local
+        own = {
+            **dict.fromkeys(("RANK", "ROLE_RANK"), str(rank)),
+            "LOCAL_RANK": str(local),
+            "TORCHELASTIC_ERROR_FILE": str(run_dir.error_file(attempt, rank)),
+            **_jax_devices(job, local),
+        }
+        names = shared | own | stand_in.variables
+        plans.append(RankPlan(rank, _command(job, local), names, stand_in.cpus, stand_in.copies))
+    return plans
 
 
-def _defaults(job: Job) -> dict[str, str]:
+def _defaults(job: Job, seat: Seat) -> dict[str, str]:
     """Variables that the user's own settings override."""
     defaults = {"PYTHONHASHSEED": _HASH_SEED, "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     if job.ranks > 1:
         defaults["OMP_NUM_THREADS"] = "1"
-    if job.master_addr == LOOPBACK:
+    if seat.master_addr == LOOPBACK:
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    elif seat.interface:  # NCCL chooses well by itself.
+        defaults["GLOO_SOCKET_IFNAME"] = seat.interface
     if job.mode == "executable":
         defaults |= {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
-    return defaults
+    return defaults | dict(job.placement.variables)
 
 
 def _command(job: Job, rank: int) -> tuple[str, ...]:
@@ -85,16 +98,16 @@ def _command(job: Job, rank: int) -> tuple[str, ...]:
     if job.mode == "executable":
         return (job.program, *arguments)
     target = ("-m", job.program) if job.mode == "module" else (job.program,)
-    return (job.python, "-u", os.path.join(_BOOT, "start_rank.py"), *target, *arguments)
+    return (job.python, "-u", os.path.join(BOOT, "start_rank.py"), *target, *arguments)
 
 
-def _jax_variables(job: Job, environ: Mapping[str, str], port: int) -> dict[str, str]:
-    host = f"[{job.master_addr}]" if ":" in job.master_addr else job.master_addr
-    added = dict.fromkeys(
-        ("JAX_COORDINATOR_ADDRESS", "JAX_COORDINATOR_BIND_ADDRESS"), f"{host}:{port}"
-    )
+def _jax_variables(job: Job, seat: Seat, environ: Mapping[str, str]) -> dict[str, str]:
+    host = f"[{seat.master_addr}]" if ":" in seat.master_addr else seat.master_addr
+    added = {"JAX_COORDINATOR_ADDRESS": f"{host}:{seat.port}"}
+    if job.placement.nodes == 1 or job.local_addr:  # Else peers may come by any of its addresses.
+        added["JAX_COORDINATOR_BIND_ADDRESS"] = f"{host}:{seat.port}"
     if job.mode == "executable":
-        added["PYTHONPATH"] = os.pathsep.join(filter(None, (_BOOT, environ.get("PYTHONPATH"))))
+        added["PYTHONPATH"] = os.pathsep.join(filter(None, (BOOT, environ.get("PYTHONPATH"))))
     return added
 
 

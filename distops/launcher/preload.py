@@ -44,7 +44,7 @@ class ForkServer:
             self._link.fileno(), lambda: answers.append(channel.receive(self._link)[0])
         )
         self._loop.watch(self._output, self._show_output)
-        while not (answers or self._loop.signals or self._loop.is_orphaned):
+        while not (answers or self._loop.signals or self._loop.abandoned):
             self._loop.wait(1.0)
         self._show_output()
         self._loop.forget(self._link.fileno())

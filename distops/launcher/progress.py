@@ -1,30 +1,45 @@
-"""Whether a job is getting anywhere: a step, or a collective."""
+"""Whether a node's ranks are getting anywhere: a step, or a collective."""
 
 from collections.abc import Sequence
 
-from distops.launcher.job import Job
+from distops.launcher.loop import SUSPENDED_S
+from distops.launcher.pulse import Pulse
 from distops.launcher.rank import Rank
-
-_STARTUP_S = 1800.0
-_SUSPENDED_S = 2.0  # Updates come four times a second, unless the supervisor itself is stopped.
 
 
 class Progress:
-    def __init__(self, job: Job, ranks: Sequence[Rank], now: float) -> None:
-        self._job, self._ranks = job, ranks
-        self.last_at = self._updated_at = now
+    def __init__(self, ranks: Sequence[Rank], world_size: int, now: float) -> None:
+        self._ranks, self._world_size = ranks, world_size
+        self._updated_at = now
         self._marks: object = None
-        self._jax_calls: dict[int, int] = {}
-        self._has_started = self._is_slow_work = False
+        self._jax_calls = {rank.number: (0, now) for rank in ranks}  # With when each last changed.
+        self._pulse = Pulse(len(ranks), len(ranks), now)
+
+    def pulse(self, now: float) -> Pulse:
+        """The fields that tell of progress."""
+        if now - self._updated_at > SUSPENDED_S:
+            self.update(now)
+        return self._pulse
 
     def update(self, now: float) -> None:
-        self.last_at += self._suspended_s(now)
-        self._updated_at = now
-        alive = [rank for rank in self._ranks if not rank.has_left]
-        was_slow_work = self._is_slow_work
-        is_busy = any(rank.status.get("is_slow_work") for rank in alive)
-        is_any_stopped = any(rank.silence(now) == "stopped" for rank in alive)
-        self._is_slow_work = (is_busy and not is_any_stopped) or all(r.has_finished for r in alive)
+        before, self._updated_at, gap_s = self._pulse, now, now - self._updated_at
+        if gap_s > SUSPENDED_S:  # A job that a scheduler has suspended was not stuck meanwhile.
+            before = before._replace(moved_at=before.progressed_at + gap_s)
+        present = [rank for rank in self._ranks if not rank.has_left]
+        is_slow_work = any(rank.status.get("is_slow_work") for rank in present)
+        has_moved = self._has_moved() or before.is_slow_work > is_slow_work
+        self._pulse = before._replace(
+            moved_at=now if has_moved else before.moved_at,
+            called_at=min((self._called_at(rank, now) for rank in present), default=None),
+            has_run=any(rank.has_run for rank in self._ranks),
+            has_stepped=any(rank.step != rank.first_step for rank in self._ranks),
+            is_slow_work=is_slow_work,
+            is_stopped=any(rank.silence(now) == "stopped" for rank in present),
+            have_begun=before.have_begun or all(any(rank.counts.values()) for rank in present),
+            have_finished=all(rank.has_finished for rank in present),
+        )
+
+    def _has_moved(self) -> bool:
         marks = [
             (
                 rank.step,
@@ -33,28 +48,16 @@ class Progress:
             )
             for rank in self._ranks
         ]
-        # JAX only shows calls, which one rank can make alone for ever.
-        calls = {rank.number: rank.counts.get("jax", 0) for rank in alive}
-        have_all_called = all(n != self._jax_calls.get(number, 0) for number, n in calls.items())
         # Where no collective can show, as in a single process, it is enough that the job talks.
-        shows_more = len(self._ranks) > 1 and any(
+        shows_more = self._world_size > 1 and any(
             rank.has_run or len(rank.counts) > 1 for rank in self._ranks
         )
         signs = (marks, 0 if shows_more else sum(rank.output.bytes_read for rank in self._ranks))
-        if signs != self._marks or have_all_called or was_slow_work > self._is_slow_work:
-            self.last_at, self._marks, self._jax_calls = now, signs, calls
-        if any(rank.has_run for rank in self._ranks):
-            self._has_started = any(rank.step != rank.first_step for rank in self._ranks)
-        else:
-            self._has_started |= all(any(rank.counts.values()) for rank in alive)
+        has_moved, self._marks = signs != self._marks, signs
+        return has_moved
 
-    def has_stalled(self, now: float, limit_s: float | None) -> bool:
-        if limit_s is None:
-            return False
-        if self._is_slow_work or not self._has_started:
-            limit_s = self._job.startup_timeout_s or max(limit_s, _STARTUP_S)
-        return now - self._suspended_s(now) - self.last_at >= limit_s
-
-    def _suspended_s(self, now: float) -> float:
-        """A job that a scheduler has suspended was not stuck meanwhile."""
-        return gap_s if (gap_s := now - self._updated_at) > _SUSPENDED_S else 0.0
+    def _called_at(self, rank: Rank, now: float) -> float:
+        """JAX only shows calls, which one rank can make alone for ever."""
+        if (calls := rank.counts.get("jax", 0)) != self._jax_calls[rank.number][0]:
+            self._jax_calls[rank.number] = (calls, now)
+        return self._jax_calls[rank.number][1]

@@ -79,14 +79,15 @@ class Rank:
         return self._dumps is not None and bool(self._dumps.main_stack())
 
     def view(self, now: float) -> View:
+        view = View(self.number, host=os.uname().nodename, pid=self.pid, step=self.step)
         if self.has_left or (self.has_finished and now - self._status_at > _SILENT_S):
-            return View(self.number, state="left")
+            return view._replace(state="left")
         if self._dumps is None:
-            return View(self.number, state="stopped" if is_stopped(self.pid) else "unprobed")
-        state = self.silence(now)
+            return view._replace(state="stopped" if is_stopped(self.pid) else "unprobed")
+        state, is_waiting = self.silence(now), bool(self.status.get("is_waiting"))
         stack = (state == "gil" and self._dumps.main_stack()) or self.status.get("stack", ())
-        return View(
-            self.number, tuple(stack), self.counts, bool(self.status.get("is_waiting")), state
+        return view._replace(
+            stack=tuple(stack), counts=self.counts, is_waiting=is_waiting, state=state
         )
 
     def ending(self) -> Ending | None:
@@ -95,9 +96,9 @@ class Rank:
             return self._ending
         if unwinding := self.status.get("unwinding"):
             fields = {name: unwinding[name] for name in _REPORTED_FIELDS if name in unwinding}
-            return self.make_ending(**fields, is_certain=False)
+            return self._make_ending(**fields, is_certain=False)
         if self.status.get("left_group") or self.status.get("is_leaving"):
-            return self.make_ending(kind="exit", code=0, is_certain=False)
+            return self._make_ending(kind="exit", code=0, is_certain=False)
         return None
 
     def receive(self, message: Message, fds: list[int]) -> None:
@@ -105,7 +106,7 @@ class Rank:
         match message["type"]:
             case "ending":
                 fields = {name: message[name] for name in _REPORTED_FIELDS if name in message}
-                ending = self.make_ending(**fields)
+                ending = self._make_ending(**fields)
                 if ending.kind != "exit":
                     self.output.hide(ending.traceback)
                 if ending.kind != "exception":
@@ -143,10 +144,10 @@ class Rank:
             if returncode > 0 and self._ending.kind == "exception" and not self.is_being_stopped:
                 self._ending = self._ending._replace(code=returncode)  # The hook may choose it.
         elif returncode == 0:
-            self._record(self.make_ending(kind="exit", code=0))
+            self._record(self._make_ending(kind="exit", code=0))
         else:
             self._record(
-                self.make_ending(
+                self._make_ending(
                     **last_words(returncode, self.output.stderr_tail(), self._error_file)
                 )
             )
@@ -165,6 +166,6 @@ class Rank:
         if self._ending is None or (ending.is_failure and not self._ending.is_failure):
             self._ending = ending
 
-    def make_ending(self, **fields: Any) -> Ending:
+    def _make_ending(self, **fields: Any) -> Ending:
         place = {"host": os.uname().nodename, "pid": self.pid, "step": self.step}
         return Ending(self.number, at=time.monotonic(), **place, **fields)  # type: ignore[arg-type]

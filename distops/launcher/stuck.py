@@ -14,6 +14,7 @@ _STATES = {
     "stopped": "stopped by a signal, last seen here",
     "gil": "holding the GIL",
     "unprobed": "not a Python process that distops started",
+    "unheard": "on a node that does not answer",
     "left": "finished",
 }
 
@@ -24,12 +25,15 @@ class View(NamedTuple):
     counts: dict[str, int] = {}  # Collectives begun, by process group.  # noqa: RUF012
     is_waiting: bool = False  # Inside a collective, as far as its stack shows.
     state: str = ""  # Empty, or one of _STATES.
+    host: str = ""
+    pid: int = 0
+    step: int | None = None
 
 
 def find_stuck(views: Sequence[View]) -> list[int]:
     """The ranks that hold up the rest. Empty where the evidence points at none."""
     present = [view for view in views if view.state != "left"]
-    silent = [view.rank for view in present if view.state in ("stopped", "gil")]
+    silent = [view.rank for view in present if view.state in ("stopped", "gil", "unheard")]
     if len(views) == 1 or 0 < len(silent) < len(present):
         return silent or [views[0].rank]
     outside = {view.rank for view in present if not view.is_waiting}

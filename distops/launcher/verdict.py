@@ -5,9 +5,10 @@ import signal
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from distops.core.errors import USAGE_CODE
 from distops.launcher.stuck import View
 
-HANG_CODE, PREEMPTED_CODE, USAGE_CODE = 124, 75, 2
+HANG_CODE, PREEMPTED_CODE = 124, 75
 
 
 class Ending(NamedTuple):
@@ -50,9 +51,24 @@ class Hang(NamedTuple):
     exit_code: int = HANG_CODE
 
 
-def judge(endings: Sequence[Ending], size: int, *, oom_struck: bool = False) -> Verdict:
+class Loss(NamedTuple):
+    """A node that is gone, or never came."""
+
+    node: int
+    host: str
+    message: str
+    at: float = 0.0  # When it was last heard.
+    remedy: str = ""
+    exit_code: int = 1
+
+
+def first_cause(endings: Sequence[Ending]) -> Ending:
+    return min(endings, key=lambda ending: (_innocence(ending), ending.at, ending.rank))
+
+
+def judge(endings: Sequence[Ending], size: int) -> Verdict:
     """The first rank to fail by itself is the cause, however much sooner its victims failed."""
-    culprit = min(endings, key=lambda ending: (_innocence(ending), ending.at, ending.rank))
+    culprit = first_cause(endings)
     own = [ending for ending in endings if ending.is_own_failure and ending is not culprit]
     key = error_key(culprit)
     same_error = [ending.rank for ending in own if error_key(ending) == key]
@@ -62,8 +78,6 @@ def judge(endings: Sequence[Ending], size: int, *, oom_struck: bool = False) -> 
     lost_peer = set(range(size)) - by_themselves - {culprit.rank}
     if not culprit.is_failure:
         culprit = culprit._replace(kind="early_exit")
-    elif oom_struck and culprit.code == 128 + signal.SIGKILL:
-        culprit = culprit._replace(kind="oom")
     return Verdict(
         culprit,
         _exit_code(culprit),
@@ -85,7 +99,7 @@ def _innocence(ending: Ending) -> int:
 
 def error_key(ending: Ending) -> tuple[str, int, str]:
     """Errors that differ only in their numbers (a rank, a device, a size) are one error."""
-    return ending.kind, ending.code, re.sub(r"0x[0-9a-f]+|\d+", "", ending.message)
+    return ending.kind, ending.code, re.sub(r"0x[0-9a-f]+|\d+", "", ending.message[:1000])[:300]
 
 
 def _exit_code(culprit: Ending) -> int:

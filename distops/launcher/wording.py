@@ -8,9 +8,10 @@ from typing import Any
 from distops.core.durations import describe_duration
 from distops.core.spans import describe_ranks
 from distops.launcher import stuck, tracebacks
-from distops.launcher.verdict import Ending, Hang, Verdict
+from distops.launcher.verdict import Ending, Hang, Loss, Verdict
 
 _MAX_MESSAGE_LINES = 6
+_MAX_OTHERS = 20
 _MAX_STACKS_CHARS = 45_000  # They travel in one packet.
 _MAX_LINE_CHARS = 500
 # Escape sequences in an error's text must not reach the terminal as commands.
@@ -50,7 +51,7 @@ def as_json(verdict: Verdict) -> dict[str, Any]:
         "lost_peer": verdict.lost_peer,
         "others": [
             {"rank": other.rank, "kind": other.kind, "message": other.message or deed(other)}
-            for other in verdict.others
+            for other in verdict.others[:_MAX_OTHERS]
         ],
     }
 
@@ -84,6 +85,16 @@ def hang_as_json(hang: Hang) -> dict[str, Any]:
         "exit_code": hang.exit_code,
         "stuck": hang.stuck,
     }
+
+
+def render_loss(loss: Loss, cleanup: str) -> str:
+    lines = (f"root cause: {loss.message}.", loss.remedy, cleanup)
+    return "\n".join(_printable(line) for line in lines if line)
+
+
+def loss_as_json(loss: Loss) -> dict[str, Any]:
+    place = {"rank": None, "node": loss.node, "host": loss.host, "step": None}
+    return {"kind": "node_lost", **place, "message": loss.message, "exit_code": loss.exit_code}
 
 
 def _accusation(hang: Hang) -> str:

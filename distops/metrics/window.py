@@ -118,7 +118,8 @@ def _number(value: Any) -> Number | Pending:
         raise DistopsError(
             f"its shape is {tuple(shape or ())}; log a scalar such as its mean, or a Histogram"
         )
-    if _is_complex(getattr(value, "dtype", type(value))):
+    dtype: Any = getattr(value, "dtype", type(value))
+    if _is_complex(dtype):
         raise DistopsError("it is complex; log its abs() or its real part")
     if toolkit := toolkit_of(value):
         return toolkit.read_scalar(value)

@@ -1,0 +1,145 @@
+"""One real first node, and thousands of simulated others with 8 ranks each, on loopback.
+
+The simulated nodes use the real link. They all live in this process, which has the second core.
+"""
+
+import os
+import socket
+import statistics
+import subprocess
+import tempfile
+import time
+
+import psutil
+from report import limit
+
+import distops
+from distops.launcher.link import messages as said
+from distops.launcher.link.wire import Wire
+from distops.launcher.loop import Loop
+from distops.launcher.node import Cleanup
+from distops.launcher.pulse import Pulse, Suspect
+from distops.launcher.spawn import raise_file_limit
+from distops.launcher.verdict import Ending
+
+RANKS, IDLE_S = 8, 10
+TRACEBACK = '  File "train.py", line 88, in step\n    loss.backward()\n' * 30
+
+
+class Simulated:
+    def __init__(self, number, nodes, port, loop):
+        self.first_rank = self.failure = self.text = None
+        self.wire = Wire.dial("127.0.0.1", port, loop, "secret/", self.receive)
+        self.wire.send(
+            said.Hello(distops.__version__, number, nodes, RANKS, f"n{number}", 1, None, 0)
+        )
+
+    def fail(self, *, is_culprit):
+        self.failure = (time.monotonic(), is_culprit)
+        self.beat()
+
+    def beat(self):
+        pulse = Pulse(RANKS, RANKS, time.monotonic(), has_run=True, has_stepped=True)
+        if self.failure:
+            at, is_culprit = self.failure
+            suspect = Suspect(at, True, True) if is_culprit else None
+            pulse = pulse._replace(failed_at=at, failed=RANKS, spoke=RANKS, suspect=suspect)
+        self.wire.send(said.Beat(time.monotonic(), pulse))
+
+    def testify(self):
+        """The worst case: every other rank of the job has lost its peer, and says so."""
+        at, is_culprit = self.failure
+        lost = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer"
+        endings = [
+            Ending(self.first_rank + n, "exception", 1, at, lost, "", True) for n in range(RANKS)
+        ]
+        endings[0] = endings[0]._replace(traceback=TRACEBACK)
+        if is_culprit:
+            endings[0] = endings[0]._replace(message="ValueError: bad sample", lost_peer=False)
+        self.wire.send(said.Testimony(time.monotonic(), endings))
+
+    def receive(self, wire, message):
+        match message:
+            case said.Start():
+                self.first_rank = message.first_rank
+            case said.Ping(mood) if mood.is_failing and not self.failure:
+                self.fail(is_culprit=False)
+            case said.Ping():
+                self.beat()
+            case said.Ask():
+                self.testify()
+            case said.End():
+                wire.send(said.Cleaned(Cleanup(RANKS, 0, (), 0, False)))
+            case said.Concluded():
+                self.text = message.conclusion.text
+                wire.close()
+
+
+def measure(nodes):
+    """The share of a core when idle; the seconds from a failure until all have the verdict."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    where = [
+        "--nnodes",
+        nodes,
+        "--node-rank",
+        0,
+        "--local-addr",
+        "127.0.0.1",
+        "--master-port",
+        port,
+    ]
+    command = ["distops", "launch", *where, "-n", RANKS, "--no-python", "sleep", 600]
+    options = {"env": {**os.environ, "DISTOPS_TOKEN": "secret"}, "stderr": subprocess.DEVNULL}
+    with tempfile.TemporaryDirectory() as folder:
+        first = psutil.Popen(list(map(str, command)), cwd=folder, **options)
+        try:
+            return drive(first, nodes, port)
+        finally:
+            first.terminate()
+            first.wait()
+
+
+def drive(first, nodes, port):
+    loop = Loop()
+
+    def wait_until(condition):
+        while not condition():
+            assert first.poll() is None, "the first node has ended too soon"
+            loop.wait(0.01)
+
+    wait_until(lambda: any(child.net_connections() for child in first.children()))
+    others = [Simulated(number, nodes, port, loop) for number in range(1, nodes)]
+    wait_until(lambda: all(node.first_rank for node in others))
+    (supervisor,) = first.children()
+    settled = time.monotonic() + 2
+    wait_until(lambda: time.monotonic() > settled)
+    used_s = sum(supervisor.cpu_times()[:2])
+    wait_until(lambda: time.monotonic() > settled + IDLE_S)
+    idle = (sum(supervisor.cpu_times()[:2]) - used_s) / IDLE_S
+
+    culprit, failed_at = others[len(others) // 2], time.monotonic()
+    culprit.fail(is_culprit=True)
+    while not all(node.wire.problem for node in reversed(others)):
+        loop.wait(0.01)
+    took_s = time.monotonic() - failed_at
+    (text,) = {node.text for node in others}
+    assert text.startswith(f"root cause: rank {culprit.first_rank} "), text
+    return idle, took_s
+
+
+if __name__ == "__main__":
+    raise_file_limit()
+    few, many = (list(zip(*(measure(n) for _ in range(3)), strict=True)) for n in (200, 2048))
+    for what, unit, small, large, most in zip(
+        ("idle", "from a failure until all have the verdict"),
+        ("cores", "s"),
+        few,
+        many,
+        (0.25, 2),
+        strict=True,
+    ):
+        limit(f"200 nodes, {what}", small, unit=unit)
+        limit(f"2,048 nodes, {what}", large, unit=unit, at_most=most)
+        growth = statistics.median(large) / statistics.median(small)
+        limit(f"growth, {what}", [growth], unit="times", at_most=2048 / 200)

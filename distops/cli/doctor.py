@@ -1,0 +1,60 @@
+"""`distops doctor`"""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from distops.cli import machines, parsing
+from distops.cli.tables import paint, printable
+from distops.core import variables
+from distops.insight.diagnosis import diagnose
+from distops.launcher.devices import count_gpus
+
+_COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
+_LIMITS = ("--startup-timeout=3m", "--hang-timeout=1m", "--join-timeout=2m")
+
+
+def main(words: list[str]) -> int:
+    parser = parsing.Parser(
+        "distops doctor",
+        "Check that a job can run on this machine, or on the machines that `launch` would use.",
+        "distops doctor --hosts n1,n2",
+    )
+    parser.add_argument("-n", help="ranks on each node (default: one for each GPU)")
+    parser.add_argument("--backend", choices=("torch", "jax"), help="default: torch if installed")
+    parser.add_argument("--run-dir", metavar="DIR", help="the place to check (default: runs)")
+    machines.add_flags(parser)
+    parser.set_defaults(rdzv_endpoint=None)
+    arguments = parser.parse_args(words)
+    is_alone = (
+        not machines.find_fanout(arguments)
+        and (place := machines.find_placement(arguments)).nodes == 1
+    )
+    # A single rank would have nobody to talk to.
+    ranks = "2" if is_alone and not (place.backend or count_gpus(os.environ)) else "devices"
+
+    # Two levels down, or it would become runs/latest.
+    scratch = Path(arguments.run_dir or os.environ.get(variables.RUN_DIR) or "runs", ".doctor")
+    new_parents = [folder for folder in scratch.parents if not folder.exists()]
+    launch = (sys.executable, "-m", "distops", "launch", "-n", ranks, *_LIMITS, *words)
+    try:
+        job = subprocess.run(
+            [*launch, f"--run-dir={scratch}/run", "-m", "distops.insight.checkup"],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        for folder in new_parents:
+            with contextlib.suppress(OSError):  # It was never made, or a job has used it since.
+                folder.rmdir()
+
+    findings = diagnose(job.stdout.decode(errors="replace"), job.returncode)
+    for grade, topic, text, remedy in findings:
+        lines = map(printable, filter(None, [*text.splitlines(), remedy]))
+        print(paint(f"{grade:<5}", _COLOURS[grade]), f"{topic:<14}", f"\n{'':21}".join(lines))
+    return int(any(finding.grade == "fail" for finding in findings))

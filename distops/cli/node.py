@@ -1,0 +1,54 @@
+"""What ssh, gcloud or srun runs on each node: `python -m distops.cli.node [NUMBER]`."""
+
+import os
+import sys
+
+import distops
+from distops.cli import launch
+from distops.clusters.placement import Placement
+from distops.core.errors import USAGE_CODE, DistopsError
+from distops.launcher import supervisor
+from distops.launcher.conclusion import Conclusion
+from distops.launcher.job import Job
+from distops.launcher.tether import Tether
+
+
+def main() -> int:
+    node = int(sys.argv[1] if sys.argv[1:] else os.environ["SLURM_NODEID"])
+    try:
+        tether = Tether(node)
+    except DistopsError as error:
+        print(f"distops: {error}", file=sys.stderr)
+        return USAGE_CODE
+    try:
+        return supervisor.launch(_prepare(tether, node), tether)
+    except DistopsError as error:
+        text = f"distops launch: node {node} ({os.uname().nodename}): {error}"
+        tether.say_last_words(Conclusion(USAGE_CODE, text))
+        return USAGE_CODE
+
+
+def _prepare(tether: Tether, node: int) -> Job:
+    briefing = tether.briefing
+    if briefing["version"] != distops.__version__:
+        raise DistopsError(
+            f"it has distops {distops.__version__}, and not {briefing['version']}: install that."
+        )
+    try:
+        os.chdir(os.path.expanduser(briefing["directory"]))
+    except OSError as error:
+        raise DistopsError(
+            f"cannot enter {briefing['directory']} ({error.strerror}): make it, or give --workdir."
+        ) from None
+    os.environ.update(briefing["variables"])
+    sys.argv = ["distops", "launch", *briefing["words"]]
+    placement = Placement(*briefing["placement"])._replace(node=node, shares_console=True)
+    if slots := dict(enumerate(briefing["slots"])).get(node):
+        placement = placement._replace(ranks=str(slots))
+    arguments = launch.make_parser().parse_args(briefing["words"])
+    placement = placement._replace(port=arguments.master_port or 0)
+    return launch.make_job(arguments, placement, briefing["secret"])
+
+
+if __name__ == "__main__":
+    os._exit(main())

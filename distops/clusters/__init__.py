@@ -1,0 +1,1 @@
+"""Where machines come from: one file for each way. They describe, and start nothing."""

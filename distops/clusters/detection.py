@@ -1,0 +1,13 @@
+"""Which cluster has started this launcher."""
+
+from collections.abc import Mapping
+
+from distops.clusters import kubernetes, mpi, sagemaker, slurm, tpu
+from distops.clusters.placement import Placement
+
+# The more particular first: a TPU pod may be an Indexed Job, and mpirun may run inside srun.
+_CLUSTERS = (tpu.place, sagemaker.place, mpi.place, slurm.place, kubernetes.place)
+
+
+def detect(environ: Mapping[str, str]) -> Placement | None:
+    return next(filter(None, (place(environ) for place in _CLUSTERS)), None)

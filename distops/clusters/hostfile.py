@@ -1,0 +1,80 @@
+"""Host files, as MPI, DeepSpeed and PBS users write them."""
+
+import codecs
+import re
+from typing import NamedTuple
+
+from distops.core.errors import DistopsError
+from distops.core.hostlist import MAX_HOSTS, expand_hosts
+
+_MAX_BYTES = 1 << 20
+# A name must not pass for an option of ssh, nor hold what ssh may hand to a shell.
+_NAME = re.compile(r"(?:\w[\w.-]*@)?(?:\w[\w.-]*|[0-9a-f.]*:[0-9a-f.]*:[0-9a-f.:]*)", re.A | re.I)
+_OPTION = re.compile(r"(?<![\w-])([A-Za-z_-]{1,20}) ?= ?(\S*)")
+_COUNT = re.compile(r"([^:]+):(\d+)")
+
+
+class Host(NamedTuple):
+    name: str
+    slots: int | None = None
+
+
+def read_hostfile(path: str) -> list[Host]:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise DistopsError(f"cannot read {path} ({error.strerror}): check --hostfile.") from None
+    if len(data) > _MAX_BYTES:
+        raise DistopsError(f"{path} is larger than 1 MiB: check --hostfile, or use ranges.")
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return parse_hosts(data.decode("utf-16" if is_wide else "utf-8-sig", "replace"), path)
+
+
+def parse_hosts(text: str, source: str) -> list[Host]:
+    """A host that comes several times has the sum of its slots, as for MPI."""
+    slots_by_name: dict[str, int | None] = {}
+    count = 0
+    for line_number, line in enumerate(text.splitlines(), 1):
+        try:
+            hosts = _parse_line(" ".join(line.partition("#")[0].split()))
+            if (count := count + len(hosts)) > 16 * MAX_HOSTS or len(slots_by_name) > MAX_HOSTS:
+                raise DistopsError(f"that is more than {MAX_HOSTS:,} hosts: check the ranges.")
+        except DistopsError as error:
+            where = source if source.startswith("--") else f"{source}, line {line_number}"
+            raise DistopsError(f"{where}: {error}") from None
+        for name, slots in hosts:
+            is_repeated = name in slots_by_name
+            slots_by_name[name] = (
+                (slots_by_name[name] or 1) + (slots or 1) if is_repeated else slots
+            )
+    if not slots_by_name:
+        raise DistopsError(f"{source} names no host: give some, such as n1,n2 or n[1-4].")
+    return [Host(*pair) for pair in slots_by_name.items()]
+
+
+def _parse_line(line: str) -> list[Host]:
+    slots = None
+    for option, value in _OPTION.findall(line):
+        if option.lower() in ("slots", "cpu", "count"):
+            slots = _slots(value)
+        elif option.lower().replace("-", "_") != "max_slots":
+            raise DistopsError(f"{option}= is unknown: only slots=N may follow a host.")
+    hosts = []
+    for entry in expand_hosts(_OPTION.sub("", line)):
+        counted = _COUNT.fullmatch(entry)
+        host = Host(counted[1], _slots(counted[2])) if counted else Host(entry, slots)
+        if not _NAME.fullmatch(host.name) or host.name.isdecimal() or host.name == "slots":
+            raise DistopsError(f"{entry!r:.80} is not a host: write `name` or `name slots=N`.")
+        hosts.append(host)
+    if slots and not hosts:
+        raise DistopsError("slots= needs a host before it, on the same line.")
+    return hosts
+
+
+def _slots(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and len(text) < 5 and 1 <= int(text) <= 1024):
+        raise DistopsError(
+            f"{text!r:.20} is not a number of slots: give 1 to 1024. Ports go in ssh's config."
+        )
+    return int(text)

@@ -1,0 +1,31 @@
+"""Pods of an Indexed Job, a JobSet or a PyTorchJob. Kubeflow's PET_* variables act as flags."""
+
+import os
+import socket
+from collections.abc import Mapping
+
+from distops.clusters.placement import DEFAULT_PORT, Placement, number
+
+
+def place(environ: Mapping[str, str]) -> Placement | None:
+    if "KUBERNETES_SERVICE_HOST" not in environ:
+        return None
+    # Here RANK and WORLD_SIZE count pods.
+    if all(map(environ.get, ("RANK", "WORLD_SIZE", "MASTER_ADDR"))) and "LOCAL_RANK" not in environ:
+        nodes, port = number(environ, "WORLD_SIZE"), number(environ, "MASTER_PORT", DEFAULT_PORT)
+        addresses = (environ["MASTER_ADDR"],)
+        return Placement(nodes, number(environ, "RANK"), addresses, port, ranks="devices")
+    if environ.get("JOB_COMPLETION_INDEX"):
+        # No variable counts the pods, and without --nnodes each is a job of its own.
+        node = number(environ, "JOB_COMPLETION_INDEX")
+        return Placement(1, node, _first_pod(node), ranks="devices")
+    return None
+
+
+def _first_pod(node: int) -> tuple[str, ...]:
+    """Pods are named `<job>-<index>.<subdomain>`, and the kubelet puts that into /etc/hosts."""
+    name = os.uname().nodename
+    if not name.partition(".")[0].endswith(f"-{node}"):
+        return ()
+    pod, dot, domain = socket.getfqdn(name).partition(".")
+    return (f"{pod.removesuffix(f'-{node}')}-0{dot}{domain}",)

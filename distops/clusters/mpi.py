@@ -1,0 +1,23 @@
+"""`mpirun` with one launcher on each node. It does not say where node 0 is."""
+
+from collections.abc import Mapping
+
+from distops.clusters.placement import Placement, number
+
+_NAMES = (
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS"),
+)
+
+
+def place(environ: Mapping[str, str]) -> Placement | None:
+    for size, rank, local_size in _NAMES:
+        if environ.get(local_size) == "1":
+            return Placement(
+                number(environ, size),
+                number(environ, rank),
+                tuple(filter(None, [environ.get("MASTER_ADDR")])),
+                ranks="devices",
+                shares_console=True,
+            )
+    return None

@@ -1,0 +1,18 @@
+"""Machines that the system's `ssh` reaches, with the user's own config."""
+
+import shlex
+from collections.abc import Sequence
+
+from distops.clusters.hostfile import Host
+from distops.clusters.placement import Fanout, Placement, node_command
+
+
+def fan_out(hosts: Sequence[Host], python: str, ssh: Sequence[str]) -> Fanout:
+    # No terminal, which would mangle the streams; and no prompt, which nobody would see.
+    options = ("-T", "-o", "BatchMode=yes", "-o", "ServerAliveInterval=30")
+    commands = tuple(
+        (*ssh, *options, "--", host.name, shlex.join(node_command(python, node)))
+        for node, host in enumerate(hosts)
+    )
+    placement = Placement(len(hosts), hosts=tuple(host.name for host in hosts))
+    return Fanout(placement, commands, tuple(host.slots for host in hosts))

@@ -1,0 +1,16 @@
+"""What torchrun starts in place of a rank. See `distops.launcher.engine`."""
+
+import os
+import signal
+import sys
+
+if __name__ == "__main__":
+    sys.path[0] = os.path.abspath(os.path.join(__file__, "../../../.."))
+    from distops.core import channel
+
+    link = channel.connect(sys.argv[1])
+    facts = {"variables": dict(os.environ), "cpus": tuple(os.sched_getaffinity(0))}
+    signal.signal(signal.SIGTERM, lambda *_: channel.send(link, {"type": "signalled"}))
+    channel.send(link, {"type": "stand_in", **facts}, (1, 2))
+    answer, _ = channel.receive(link)
+    sys.exit(answer["code"] if answer else 1)

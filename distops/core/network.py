@@ -1,0 +1,73 @@
+"""This machine's addresses, as its peers see them. Nothing here sends a packet.
+
+Frameworks look their own host's name up, which often gives 127.0.1.1 or nothing.
+"""
+
+import ipaddress
+import os
+import socket
+from collections.abc import Iterable
+
+import psutil
+
+_FAMILIES = (socket.AF_INET, socket.AF_INET6)
+_VIRTUAL = ("docker", "br-", "virbr", "veth", "cni", "lxc")  # Seldom the way to another machine.
+
+
+def plain(address: str) -> str:
+    """A socket that takes both families shows IPv4 addresses inside IPv6 ones."""
+    return address.removeprefix("::ffff:") if "." in address else address
+
+
+def is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(plain(address)).is_loopback
+    except ValueError:
+        return address == "localhost"
+
+
+def resolve(host: str) -> list[str]:
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return []
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+
+
+def is_own_name_usable() -> bool:
+    addresses = resolve(os.uname().nodename)
+    return bool(addresses) and not is_loopback(addresses[0])
+
+
+def own_addresses() -> list[str]:
+    """Those that another machine might reach, the likeliest first."""
+    states = psutil.net_if_stats()
+    found = sorted(
+        (name.startswith(_VIRTUAL), entry.family != socket.AF_INET, index, entry.address)
+        for index, (name, entries) in enumerate(psutil.net_if_addrs().items())
+        for entry in entries
+        if entry.family in _FAMILIES and (name not in states or states[name].isup)
+    )
+    return [address for *_, address in found if "%" not in address and not is_loopback(address)]
+
+
+def address_toward(hosts: Iterable[str]) -> str | None:
+    """The own address on the route to the first of these that is another machine."""
+    for address in (each for host in hosts for each in resolve(host) if not is_loopback(each)):
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        try:
+            with socket.socket(family, socket.SOCK_DGRAM) as trial:
+                trial.connect((address, 9))
+                return str(trial.getsockname()[0])
+        except OSError:
+            continue  # There is no route.
+    return next(iter(own_addresses()), None)
+
+
+def interface_of(address: str) -> str | None:
+    if is_loopback(address):
+        return "lo"
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return name
+    return None

@@ -1,0 +1,103 @@
+"""One ssh, gcloud or srun command that carries nodes, as its starter sees it."""
+
+import contextlib
+import functools
+import json
+import os
+import signal
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from distops.core import prctl
+from distops.core.errors import DistopsError
+from distops.launcher.console import STDERR, STDOUT, Console
+from distops.launcher.lines import LineSplitter
+from distops.launcher.loop import Loop
+from distops.launcher.spawn import PIPE_BYTES, make_pipe
+
+
+class Client:
+    def __init__(
+        self,
+        command: Sequence[str],
+        environ: Mapping[str, str],
+        loop: Loop,
+        console: Console,
+        mark: str,
+        deliver: Callable[[dict[str, Any]], None],
+    ) -> None:
+        self._loop, self._console, self._mark, self._deliver = loop, console, mark.encode(), deliver
+        self.program, self.last_line = os.path.basename(command[0]), ""
+        (out, their_out), (err, their_err), (their_in, own_in) = make_pipe(), make_pipe(), os.pipe()
+        try:
+            self.process = subprocess.Popen(
+                command,
+                env=environ,
+                stdin=their_in,
+                stdout=their_out,
+                stderr=their_err,
+                start_new_session=True,  # Ctrl-C is for us to pass on.
+                preexec_fn=functools.partial(prctl.die_with, os.getpid()),  # noqa: PLW1509
+            )
+        except OSError as error:
+            raise DistopsError(
+                f"cannot run {command[0]} ({error.strerror}): install it."
+            ) from error
+        for fd in (their_in, their_out, their_err):
+            os.close(fd)
+        os.set_blocking(own_in, False)
+        self._input: int | None = own_in
+        self._outbox = b""
+        self._pipes = {out: (STDOUT, LineSplitter()), err: (STDERR, LineSplitter())}
+        for pipe in self._pipes:
+            loop.watch(pipe, functools.partial(self._read, pipe))
+
+    def send(self, order: Mapping[str, Any]) -> None:
+        """What does not fit now goes with the next heartbeat."""
+        if self._input is not None and (order or not self._outbox):
+            self._outbox += json.dumps(order).encode() + b"\n"
+        # A client that has ended shows in other ways.
+        with contextlib.suppress(BlockingIOError, BrokenPipeError):
+            if self._input is not None:
+                self._outbox = self._outbox[os.write(self._input, self._outbox) :]
+
+    def hang_up(self) -> None:
+        if self._input is not None:
+            os.close(self._input)
+            self._input = None
+
+    def has_ended(self) -> bool:
+        """Its pipes may stay open for longer, as they do with ssh's ControlPersist."""
+        if self.process.poll() is None:
+            return False
+        for pipe in list(self._pipes):
+            while self._read(pipe):
+                pass
+        return True
+
+    def kill(self) -> None:
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)  # Not reaped yet, so the id is its own.
+            self.process.wait()
+
+    def _read(self, pipe: int) -> bool:
+        stream, splitter = self._pipes[pipe]
+        try:
+            data = os.read(pipe, PIPE_BYTES)
+        except BlockingIOError:
+            return False
+        lines = splitter.feed(data) + splitter.release() if data else splitter.finish()
+        while self._mark in lines:
+            before, _, rest = lines.partition(self._mark)
+            marked, _, lines = rest.partition(b"\n")
+            self._console.relay(stream, before)
+            self._deliver(json.loads(marked))
+        self._console.relay(stream, lines)
+        if stream == STDERR and lines.strip():
+            self.last_line = lines.strip().splitlines()[-1].decode(errors="replace")
+        if not data:
+            del self._pipes[pipe]
+            self._loop.forget(pipe)
+            os.close(pipe)
+        return bool(data)

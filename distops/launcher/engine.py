@@ -1,0 +1,177 @@
+"""`--engine torchrun`: the real torchrun says who takes part and when, and distops does the rest.
+
+Its workers are stand-ins, which hand their variables over and wait. Each time it starts them, the
+supervisors run one attempt as those nodes, and the stand-ins then end as that attempt did.
+"""
+
+import os
+import signal
+import stat
+import time
+from typing import NamedTuple
+
+import psutil
+
+from distops.core import channel, jsonlines
+from distops.core.processes import descendants, is_alive, send_signal
+from distops.launcher.conclusion import Conclusion, conclude_early_stop
+from distops.launcher.console import STDERR, STDOUT
+from distops.launcher.job import StandIn
+from distops.launcher.node import LAUNCHER
+from distops.launcher.notice import REGROUP
+from distops.launcher.plan import BOOT, RankPlan
+from distops.launcher.spawn import PIPE_BYTES, make_pipe, spawn_process
+from distops.launcher.station import Station
+from distops.launcher.supervisor import take_part
+from distops.launcher.switchboard import Reply, Switchboard
+
+# The supervisors choose these anew for each attempt, so that nothing of the last can reach it.
+_OURS = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_ERROR_FILE")
+_NOTICE_S = 30.0  # For torchrun to notice here what it has noticed on another node.
+_EXIT_BARRIER_S = 10.0
+_TAIL_BYTES = 1 << 20
+
+
+class _Worker(NamedTuple):
+    variables: dict[str, str]
+    stand_in: StandIn
+    reply: Reply
+
+
+def torchrun_command(python: str, flags: tuple[str, ...], address: str) -> tuple[str, ...]:
+    worker = (python, "-S", os.path.join(BOOT, "stand_in.py"), address)
+    return (python, "-m", "torch.distributed.run", *flags, "--no-python", *worker)
+
+
+class Engine:
+    def __init__(self, station: Station) -> None:
+        self._station, self._job, self._loop = station, station.job, station.loop
+        self._workers: dict[int, _Worker] = {}  # By rank.
+        self._was_signalled = False
+        self._output = b""
+        self._switchboard = Switchboard(channel.new_address(), self._loop, self._receive)
+        for name in [name for name in os.environ if name.startswith("PET_")]:
+            del os.environ[name]  # They have become flags.
+        self._pipe, theirs = make_pipe()  # We keep both ends, so it never comes to an end.
+        flags, address = self._job.torchrun_flags or (), self._switchboard.address
+        command = torchrun_command(self._job.python, flags, address)
+        # Without it the port that torchrun names is taken by its store.
+        plan = RankPlan(-1, command, {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}, (), {})
+        self._torchrun = psutil.Process(spawn_process(plan, {}, theirs, theirs))
+        station.spared.append(self._torchrun.pid)
+        self._loop.watch(self._pipe, self._read)
+
+    def run(self) -> Conclusion:
+        self._station.console.say("distops: waiting for torchrun's rendezvous.")
+        failure_code = 1
+        try:
+            while (stop := self._await_workers(failure_code)) is None:
+                variables = self._workers[min(self._workers)].variables
+                conclusion = self._make_attempt(variables)
+                used, limit = (
+                    int(variables[f"TORCHELASTIC_{n}"]) for n in ("RESTART_COUNT", "MAX_RESTARTS")
+                )
+                if conclusion.stopped_by == REGROUP:
+                    # Stand-ins that left unasked would cost a restart.
+                    self._wait(_NOTICE_S, until_signalled=True)
+                elif not conclusion.exit_code:
+                    self._release(0)
+                    self._wait(_EXIT_BARRIER_S, until_signalled=False)
+                    return conclusion
+                elif conclusion.stopped_by or self._loop.abandoned or used >= limit:
+                    return conclusion
+                self._station.console.say(
+                    f"{conclusion.text}\ndistops: torchrun starts the ranks again.".strip()
+                )
+                self._release(failure_code := conclusion.exit_code)
+            return stop
+        finally:
+            send_signal({self._torchrun, *descendants(self._torchrun)}, signal.SIGKILL)
+            self._keep_output()
+
+    def _await_workers(self, failure_code: int) -> Conclusion | None:
+        while len(self._workers) < self._job.ranks:
+            self._loop.wait(0.25)
+            if signals := [signum for signum in self._loop.take_signals() if signum != REGROUP]:
+                return conclude_early_stop(signals[0], LAUNCHER)
+            if self._loop.abandoned:
+                return Conclusion(1, "")
+            if not is_alive(self._torchrun):
+                self._read()
+                lines = self._output.decode(errors="replace").strip().splitlines()[-5:]
+                text = "\n  ".join(["root cause: torchrun has given up. Its last lines:", *lines])
+                return Conclusion(failure_code, text)
+        return None
+
+    def _make_attempt(self, variables: dict[str, str]) -> Conclusion:
+        # A static rendezvous has its store on that port whatever we say.
+        is_taken = variables["TORCHELASTIC_USE_AGENT_STORE"] == "True"
+        place = self._job.placement._replace(
+            nodes=int(variables["GROUP_WORLD_SIZE"]),
+            node=int(variables["GROUP_RANK"]),
+            addresses=(variables["MASTER_ADDR"],),
+            port=int(variables["MASTER_PORT"]) + is_taken,
+            hosts=(),
+        )
+        self._station.job = self._job._replace(
+            placement=place,
+            stand_ins=tuple(worker.stand_in for _, worker in sorted(self._workers.items())),
+            max_restarts=0,
+            join_timeout_s=self._job.node_timeout_s,
+        )
+        self._loop.every(0.25, self._check_on_torchrun)
+        try:
+            return take_part(self._station)
+        finally:
+            self._loop.cancel(self._check_on_torchrun)
+
+    def _check_on_torchrun(self) -> None:
+        if not is_alive(self._torchrun):
+            self._loop.abandoned = self._loop.abandoned or "its torchrun has died"
+
+    def _wait(self, timeout_s: float, *, until_signalled: bool) -> None:
+        deadline = time.monotonic() + timeout_s
+        while is_alive(self._torchrun) and time.monotonic() < deadline:
+            if (until_signalled and self._was_signalled) or set(self._loop.signals) - {REGROUP}:
+                return
+            self._loop.wait(0.05)
+
+    def _release(self, code: int) -> None:
+        for worker in self._workers.values():
+            worker.reply({"code": code})
+            for fd in worker.stand_in.copies.values():
+                os.close(fd)
+        self._workers, self._was_signalled = {}, False
+
+    def _receive(self, message: channel.Message, fds: list[int], reply: Reply) -> None:
+        if message["type"] == "signalled":
+            if self._workers and not self._was_signalled:
+                self._was_signalled = True
+                self._loop.signals.append(REGROUP)
+            return
+        given, copies = message["variables"], {}
+        for stream, fd in zip((STDOUT, STDERR), fds, strict=True):
+            if stat.S_ISREG(os.fstat(fd).st_mode):
+                copies[stream] = fd
+            else:
+                os.close(fd)
+        news = {k: v for k, v in given.items() if os.environ.get(k) != v and k not in _OURS}
+        self._workers[int(given["RANK"])] = _Worker(
+            given, StandIn(news, message["cpus"], copies), reply
+        )
+
+    def _read(self) -> None:
+        try:
+            data = os.read(self._pipe, PIPE_BYTES)
+        except BlockingIOError:
+            return
+        self._output = (self._output + data)[-_TAIL_BYTES:]
+
+    def _keep_output(self) -> None:
+        if self._station.ledger.attempt:
+            path = self._station.ledger.run_dir.logs / f"torchrun-{os.uname().nodename}.log"
+            try:
+                with jsonlines.open_for_append(path) as file:
+                    jsonlines.write_all(file.fileno(), self._output)
+            except OSError as error:
+                self._station.console.say(f"distops: cannot write {path} ({error.strerror}).")

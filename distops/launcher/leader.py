@@ -1,0 +1,78 @@
+"""The first or only node's part: it starts each attempt, and gives the verdicts."""
+
+import time
+from typing import TYPE_CHECKING
+
+from distops.core.errors import USAGE_CODE, DistopsError
+from distops.core.rundir import shown
+from distops.launcher.attempt import Attempt
+from distops.launcher.conclusion import Conclusion, Restarts, conclude
+from distops.launcher.node import Node
+from distops.launcher.plan import Seat
+from distops.launcher.ports import Port
+from distops.launcher.station import Station
+
+if TYPE_CHECKING:
+    from distops.launcher.link.hub import Hub
+
+
+def lead(station: Station) -> Conclusion:
+    job = station.job
+    if job.placement.nodes == 1:
+        port = Port(job.master_addr, job.master_port)
+        station.ledger.claim()
+        return _make_attempts(station, None, port)
+
+    from distops.launcher.link.hub import Hub
+    from distops.launcher.link.meeting import gather
+
+    hub = Hub(job, station.loop, station.console)
+    try:
+        conclusion = gather(station, hub) or _make_attempts(station, hub, Port(hub.address))
+    except DistopsError as error:
+        text = f"distops launch: {job.placement.name(0, hub.host)}: {error}"
+        hub.close(Conclusion(USAGE_CODE, text))
+        raise
+    hub.close(conclusion)
+    return conclusion
+
+
+def _make_attempts(station: Station, hub: "Hub | None", port: Port) -> Conclusion:
+    job, console, run_dir = station.job, station.console, station.ledger.run_dir
+    size, restarts = hub.size if hub else job.ranks, Restarts(job.max_restarts)
+    where = f" on {job.placement.nodes} nodes" if hub else ""
+    console.say(
+        f"distops: starting {size} rank{'s' * (size > 1)}{where}; logs in {shown(run_dir.logs)}"
+    )
+    if station.tether:
+        station.tether.send(started=True)
+    while True:
+        started = time.monotonic()
+        node = _start(station, hub, port.number, restarts.count)
+        outcome = Attempt(job, node, station.loop, console).supervise()
+        conclusion = conclude(outcome, shown(run_dir.path), node.log_of)
+        station.ledger.end_attempt(conclusion)
+        goes_on, decision = restarts.decide(outcome, time.monotonic() - started)
+        # The output of a failed job ends with its verdict.
+        words = (conclusion.text, decision) if goes_on else (decision, conclusion.text)
+        conclusion = conclusion._replace(text="\n".join(filter(None, words)))
+        if not goes_on:
+            port.release()
+            return conclusion
+        console.say(conclusion.text)
+        if hub:
+            hub.announce(conclusion, goes_on=True)
+        if hub or not job.master_port:  # Nothing of the last rendezvous may reach the next.
+            last, port = port, Port(hub.address if hub else job.master_addr)
+            last.release()
+
+
+def _start(station: Station, hub: "Hub | None", port: int, restarts: int) -> Node:
+    job = station.job
+    if hub is None:
+        crew = station.start(Seat(0, job.ranks, job.master_addr, port), restarts)
+        return Node(crew, station.loop, job.ranks, job.grace_s)
+    from distops.launcher.link.fleet import Fleet
+
+    seat = hub.start_attempt(station.ledger, port, restarts)
+    return Fleet(hub, station.start(seat, restarts), station.loop, job)

@@ -1,0 +1,64 @@
+"""`.link`: how `distops stacks` and `distops stop` reach a job on many nodes. It is secret."""
+
+import json
+import os
+import sys
+import time
+from typing import NamedTuple
+
+from distops.core.errors import DistopsError
+from distops.core.rundir import RunDir
+from distops.launcher.link import messages as said
+from distops.launcher.link.wire import Wire
+from distops.launcher.loop import Loop
+
+
+class Card(NamedTuple):
+    address: str
+    port: int
+    secret: str
+
+
+def write(run_dir: RunDir, card: Card) -> None:
+    try:
+        with open(os.open(run_dir.link, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+            json.dump(card, file)
+    except OSError as error:
+        print(f"distops: `distops stop` will work only on node 0: {error}", file=sys.stderr)
+
+
+class Visit:
+    """One request to the first node."""
+
+    def __init__(self, run_dir: RunDir, request: said.Request) -> None:
+        try:
+            self._card = Card(*json.loads(run_dir.link.read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise DistopsError(
+                f"cannot read {run_dir.link} ({error}): run this as the job's user."
+            ) from None
+        self._loop = Loop()
+        self._inbox: list[said.Message] = []
+        address, port, secret = self._card
+        self._wire = Wire.dial(
+            address, port, self._loop, secret, lambda _, m: self._inbox.append(m)
+        )
+        self._wire.send(request)
+
+    def answer(self, timeout_s: float) -> str | None:
+        """None where the job is not running."""
+        deadline = time.monotonic() + timeout_s
+        while not (self._inbox or self._wire.problem):
+            if time.monotonic() > deadline:
+                raise DistopsError(
+                    f"node 0 of that job does not answer at {self._card.address}, port "
+                    f"{self._card.port}: run this on one of its nodes."
+                )
+            self._loop.wait(1.0)
+        return next((each.text for each in self._inbox if isinstance(each, said.Reply)), None)
+
+    def exit_code(self) -> int | None:
+        while not self._wire.problem:
+            self._loop.wait(1.0)
+        ends = (each for each in self._inbox if isinstance(each, said.Concluded))
+        return next((end.conclusion.exit_code for end in ends), None)

@@ -1,0 +1,110 @@
+"""All of a job's nodes, made to look like one."""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+
+from distops.core.processes import KILL_WAIT_S
+from distops.core.rundir import log_name
+from distops.launcher.crew import FAST_TICK_S, TICK_S, Crew
+from distops.launcher.job import Job
+from distops.launcher.link import messages as said
+from distops.launcher.link.hub import Hub
+from distops.launcher.link.peer import Peer
+from distops.launcher.loop import Clock, Loop
+from distops.launcher.node import Cleanup, Manner, Mood, Node, Order, Request
+from distops.launcher.pulse import Pulse, merge
+from distops.launcher.stuck import View
+from distops.launcher.verdict import Ending, Loss
+
+_VIEWS_S = 5.0
+
+
+class Fleet(Node):
+    def __init__(self, hub: Hub, crew: Crew, loop: Loop, job: Job) -> None:
+        super().__init__(crew, loop, hub.size, job.grace_s)
+        self._hub, self._timeout_s = hub, job.node_timeout_s
+        self._peers = [peer for _, peer in sorted(hub.peers.items())]
+        self._merged, self._merged_at = self._peers[0].pulse, 0.0
+
+    @property
+    def loss(self) -> Loss | None:
+        if self._loop.abandoned:
+            self._hub.lose(0, self._hub.host, self._loop.abandoned, time.monotonic())
+        return self._hub.loss
+
+    def pulse(self) -> Pulse:
+        if self._hub.has_news or time.monotonic() > self._merged_at + TICK_S:
+            self._merged = merge([peer.pulse for peer in self._peers])
+            self._hub.has_news, self._merged_at = False, time.monotonic()
+        return merge([super().pulse(), self._merged])
+
+    def take_signals(self) -> list[tuple[int, str]]:
+        theirs, self._hub.signals = self._hub.signals, []
+        return super().take_signals() + theirs
+
+    def take_requests(self) -> list[Request]:
+        theirs, self._hub.requests = self._hub.requests, []
+        return super().take_requests() + theirs
+
+    def set_mood(self, mood: Mood) -> None:
+        if mood != self.mood:
+            self._hub.mood = mood
+            self._hub.tell(said.Ping(mood))
+        super().set_mood(mood)
+
+    def signal(self, signum: int, manner: Manner) -> None:
+        self._hub.tell(said.Signal(signum, manner))
+        super().signal(signum, manner)
+
+    def examine(self) -> list[View]:
+        for peer in self._peers:
+            peer.views = None
+        self._hub.tell(said.Ask("views"))
+        views = super().examine()
+        self._await(lambda peer: peer.views is not None, _VIEWS_S)
+        for peer in self._peers:
+            host = peer.hello.host
+            views += peer.views or [View(rank, state="unheard", host=host) for rank in peer.ranks]
+        return views
+
+    def testify(self) -> list[Ending]:
+        self._hub.tell(said.Ask("testimony"))
+        endings = super().testify()
+        self._insist(lambda peer: peer.endings is not None, self._timeout_s)
+        return endings + [ending for peer in self._peers for ending in peer.endings or ()]
+
+    def end(self, order: Order) -> Cleanup:
+        self._hub.tell(said.End(order))
+        own = super().end(order)
+        patience_s = 2 * order.grace_s + KILL_WAIT_S + self._timeout_s
+        self._insist(lambda peer: peer.cleanup is not None, patience_s)
+        cleanups = [own, *(peer.cleanup for peer in self._peers if peer.cleanup)]
+        processes, leftovers, survivors, steps, have_saved = zip(*cleanups, strict=True)
+        return Cleanup(
+            sum(processes),
+            sum(leftovers),
+            tuple(survivor for some in survivors for survivor in some),
+            max(steps),
+            all(have_saved) and len(cleanups) > len(self._peers),
+        )
+
+    def log_of(self, rank: int | None) -> str:
+        peer = next((peer for peer in self._peers if rank in peer.ranks and peer.logs), None)
+        if rank is None or peer is None:
+            return super().log_of(rank)
+        return f"{peer.hello.host}:{os.path.join(peer.logs, log_name(rank))}"
+
+    def _await(self, has_answered: Callable[[Peer], bool], timeout_s: float) -> list[Peer]:
+        """Gives those that have not answered in time, or before a Ctrl-C."""
+        clock, pending = Clock(), self._peers
+        while pending := [p for p in pending if not (has_answered(p) or p.wire.problem)]:
+            if clock() > timeout_s or (clock() > 1 and signal.SIGINT in self._loop.signals):
+                break
+            self.wait(FAST_TICK_S)
+        return pending
+
+    def _insist(self, has_answered: Callable[[Peer], bool], timeout_s: float) -> None:
+        for peer in self._await(has_answered, timeout_s):
+            peer.wire.close("it did not answer when the job was ending")

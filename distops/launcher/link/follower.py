@@ -1,0 +1,183 @@
+"""The part of every node but the first: it reports on its ranks, and does as it is told."""
+
+import os
+import signal
+import time
+
+from distops.core import network
+from distops.core.durations import describe_duration
+from distops.core.errors import DistopsError
+from distops.launcher.conclusion import Conclusion, conclude_early_stop, conclude_loss
+from distops.launcher.crew import FAST_TICK_S, TICK_S
+from distops.launcher.link import card, meeting
+from distops.launcher.link import messages as said
+from distops.launcher.link.hub import beat_period_s
+from distops.launcher.link.wire import Wire
+from distops.launcher.loop import Clock
+from distops.launcher.node import Node, Order
+from distops.launcher.plan import Seat
+from distops.launcher.station import Station
+from distops.launcher.verdict import Ending, Loss, first_cause
+
+_MAX_MESSAGE_CHARS = 1000  # Of the ranks that cannot be the cause.
+
+
+class Follower:
+    _wire: Wire
+
+    def __init__(self, station: Station) -> None:
+        self._station, self._loop = station, station.loop
+        self._inbox: list[said.Message] = []
+        self._node: Node | None = None
+        self._is_running = self._has_started = self._is_leaving = False
+        self._clock, self._heard_at = Clock(), 0.0
+        self._timeout_s = station.job.node_timeout_s
+        self._news: object = None
+
+    def follow(self) -> Conclusion:
+        answer = meeting.call(self._station, self._inbox, self._receive)
+        if isinstance(answer, Conclusion):
+            return answer
+        self._wire = answer
+        try:
+            while (conclusion := self._take_a_turn()) is None:
+                pass
+        except DistopsError as error:
+            self._wire.send(said.Leaving(str(error).rstrip(".")))
+            raise
+        finally:
+            self._loop.cancel(self._check_on_the_first)
+            self._wire.close()
+        return conclusion
+
+    def _take_a_turn(self) -> Conclusion | None:
+        if self._inbox:
+            return self._obey(self._inbox.pop(0))
+        if self._wire.problem:
+            return self._go_on_alone()
+        for signum in self._loop.take_signals():
+            if not self._has_started:
+                return conclude_early_stop(signum, f"the launcher on {os.uname().nodename}")
+            self._wire.send(said.Signalled(signum))
+        if self._loop.abandoned and not self._is_leaving:
+            if not self._has_started:
+                return Conclusion(1, f"stopped: {self._loop.abandoned}. No rank had started.")
+            self._is_leaving = True
+            self._wire.send(said.Leaving(self._loop.abandoned))
+        if self._node is None:
+            self._loop.wait(TICK_S)
+            return None
+        self._node.wait(FAST_TICK_S if self._node.mood.is_failing else TICK_S)
+        self._beat(self._wire, only_news=True)
+        return None
+
+    def _receive(self, wire: Wire, message: said.Message) -> None:
+        self._heard_at = self._clock()
+        if not isinstance(message, said.Ping):
+            self._inbox.append(message)
+            return
+        if self._node is not None:
+            self._node.set_mood(message.mood)
+        self._beat(wire)  # At once, also in the middle of a long order.
+
+    def _beat(self, wire: Wire, *, only_news: bool = False) -> None:
+        node = self._node if self._is_running else None
+        pulse = node.pulse() if node else None
+        news = node and pulse and pulse.news(is_anyone_gone=node.mood.is_anyone_gone)
+        if not only_news or news != self._news:
+            self._news = news
+            wire.send(said.Beat(time.monotonic(), pulse))
+
+    def _obey(self, order: said.Message) -> Conclusion | None:
+        node = self._node
+        match order:
+            case said.Welcome(timeout_s):
+                self._timeout_s = timeout_s
+                self._loop.every(beat_period_s(timeout_s), self._check_on_the_first)
+            case said.Refusal(reason):
+                raise DistopsError(f"node 0 refuses this one, since {reason}")
+            case said.Start():
+                self._start(order)
+            case said.Signal(signum, manner) if node:
+                node.signal(signum, manner)
+            case said.Ask("views") if node:
+                views = node.examine()
+                stacks = list(dict.fromkeys(view.stack for view in views))
+                self._beat(self._wire)
+                folded = [(stacks.index(view.stack), view._replace(stack=())) for view in views]
+                self._wire.send(said.Views(stacks, folded))
+            case said.Ask("testimony") if node:
+                endings = _abridged(node.testify())
+                self._wire.send(said.Testimony(time.monotonic(), endings))
+            case said.End(how) if node:
+                self._is_running = False
+                self._wire.send(said.Cleaned(node.end(how)))
+            case said.Concluded():
+                return self._conclude(order.unpack(), goes_on=order.goes_on)
+        return None
+
+    def _start(self, order: said.Start) -> None:
+        station, ledger = self._station, self._station.ledger
+        first, port = self._wire.socket.getpeername()[:2]
+        own = station.job.local_addr or self._wire.socket.getsockname()[0]
+        if network.is_loopback(first):  # The same machine, which others may reach otherwise.
+            first = own = order.address
+        if not self._has_started:
+            self._has_started = True
+            station.job = station.job._replace(run_id=order.run_id, max_restarts=order.max_restarts)
+            ledger.follow(order.run_dir, order.claim)
+            if ledger.is_scribe:
+                card.write(ledger.run_dir, card.Card(first, port, station.job.secret))
+                self._wire.send(said.Unshared(str(ledger.run_dir.logs)))
+        ledger.attempt = order.attempt
+        seat = Seat(order.first_rank, order.size, first, order.port, network.interface_of(own))
+        crew = station.start(seat, order.restarts)
+        self._node = Node(crew, self._loop, order.size, station.job.grace_s)
+        self._is_running = True
+
+    def _conclude(self, conclusion: Conclusion, *, goes_on: bool) -> Conclusion | None:
+        self._end_attempt(conclusion)
+        is_shown_elsewhere = self._station.job.placement.shares_console
+        if not goes_on:
+            is_quiet = is_shown_elsewhere and not self._station.tether
+            return conclusion._replace(text="") if is_quiet else conclusion
+        if not is_shown_elsewhere:
+            self._station.console.say(conclusion.text)
+        return None
+
+    def _go_on_alone(self) -> Conclusion:
+        placement = self._station.job.placement
+        host = "".join((placement.hosts or placement.addresses)[:1])
+        message = f"{placement.name(0, host)} was lost: {self._wire.problem}"
+        cleanup = f"{placement.name(placement.node, os.uname().nodename)} has ended its processes."
+        conclusion = conclude_loss(Loss(0, host, message), cleanup if self._node else "")
+        self._end_attempt(conclusion)
+        return conclusion
+
+    def _end_attempt(self, conclusion: Conclusion) -> None:
+        if self._node is None:
+            return
+        if self._is_running:
+            self._is_running = False
+            self._node.testify()
+            self._node.end(
+                Order(signal.SIGTERM.value, self._station.job.grace_s, conclusion.exit_code)
+            )
+        self._node.close()
+        self._node = None
+        self._station.ledger.end_attempt(conclusion)
+
+    def _check_on_the_first(self) -> None:
+        if self._clock() - self._heard_at > self._timeout_s:
+            self._wire.close(f"nothing was heard from it for {describe_duration(self._timeout_s)}")
+
+
+def _abridged(endings: list[Ending]) -> list[Ending]:
+    """Only one of a node's ranks can be the job's culprit, and so need its traceback."""
+    suspect = first_cause(endings) if endings else None
+    return [
+        ending
+        if ending is suspect
+        else ending._replace(traceback="", message=ending.message[:_MAX_MESSAGE_CHARS])
+        for ending in endings
+    ]

@@ -1,0 +1,131 @@
+"""How a job's nodes find each other: the first waits, and the others call it."""
+
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterator
+
+import distops
+from distops.core import network
+from distops.core.durations import describe_duration
+from distops.core.errors import DistopsError
+from distops.core.spans import describe_ranks
+from distops.launcher.conclusion import Conclusion, conclude_early_stop, conclude_loss
+from distops.launcher.link import card
+from distops.launcher.link import messages as said
+from distops.launcher.link.hub import Hub
+from distops.launcher.link.wire import Wire
+from distops.launcher.node import LAUNCHER
+from distops.launcher.station import Station
+from distops.launcher.verdict import Loss
+
+_REMIND_S = 10.0
+_MAX_OFFERED = 8
+# How long one address is given, at first and at most. The first node may have thousands to greet.
+_FIRST_TRY_S, _LONGEST_TRY_S = 1.0, 30.0
+
+
+def gather(station: Station, hub: Hub) -> Conclusion | None:
+    """On the first node. None once all have come, and the run directory is open."""
+    job, ledger, started = station.job, station.ledger, time.monotonic()
+    if station.tether:
+        # The address that ssh came by is the likeliest to be open to others.
+        by_ssh = os.environ.get("SSH_CONNECTION", "").split()[2:3]
+        known = (
+            [job.local_addr] if job.local_addr else [*by_ssh, *network.own_addresses(), hub.host]
+        )
+        station.tether.send(meet=[list(dict.fromkeys(known))[:_MAX_OFFERED], hub.door.port])
+    remind_at = started + _REMIND_S
+    while (
+        len(hub.peers) < job.placement.nodes - 1 and time.monotonic() < started + job.join_timeout_s
+    ):
+        if stop := _interruption(station):
+            return stop
+        if time.monotonic() > remind_at:
+            remind_at += remind_at - started + _REMIND_S
+            station.console.say(f"distops: waiting for {_name_absent(station, hub)[1]}.")
+        station.loop.wait(0.25)
+
+    hellos = [peer.hello for peer in hub.peers.values()]
+    ledger.attempt = max([ledger.attempt, *(hello.attempt for hello in hellos)])
+    ledger.claim(next((hello.run_dir for hello in hellos if hello.run_dir), None))
+    if len(hub.peers) == job.placement.nodes - 1:
+        card.write(ledger.run_dir, card.Card(hub.address, hub.door.port, job.secret))
+        return None
+    first, names = _name_absent(station, hub)
+    remedy = (
+        f"See that each starts with the same --nnodes, and can reach port {hub.door.port} here."
+    )
+    if hub.door.wrong_secrets:
+        remedy = "A caller had another DISTOPS_TOKEN or --rdzv-id: give every node the same."
+    message = f"{names} did not arrive within {describe_duration(job.join_timeout_s)}"
+    host = "".join(job.placement.hosts[first : first + 1])
+    ledger.end_attempt(conclusion := conclude_loss(Loss(first, host, message, remedy=remedy)))
+    return conclusion
+
+
+def call(
+    station: Station, inbox: list[said.Message], deliver: Callable[[Wire, said.Message], None]
+) -> Wire | Conclusion:
+    """On any other node. Gives the wire once `deliver` has put its first answer into `inbox`."""
+    job, loop, started = station.job, station.loop, time.monotonic()
+    problem, remind_at = "it has not told its address", started + _REMIND_S
+    for turn in itertools.count():
+        for address, port in _candidates(station):
+            if not address:
+                problem = f"its name {job.placement.addresses[0]!r} does not resolve"
+                continue
+            wire = Wire.dial(address, port, loop, job.secret, deliver)
+            wire.send(_hello(station))
+            deadline = time.monotonic() + min(_FIRST_TRY_S * (1 + turn), _LONGEST_TRY_S)
+            while not (inbox or wire.problem or loop.signals) and time.monotonic() < deadline:
+                loop.wait(0.1)
+            if inbox:
+                return wire
+            wire.close("it does not answer")
+            problem = f"{address}, port {port}: {wire.problem}"
+            if wire.has_wrong_secret and not station.tether:
+                raise DistopsError(f"node 0 refuses this one ({problem}): give both the same.")
+        loop.wait(min(0.02 + (time.monotonic() - started) / 20, 1.0))
+        if stop := _interruption(station):
+            return stop
+        if time.monotonic() > started + job.join_timeout_s:
+            break
+        if time.monotonic() > remind_at and not job.placement.shares_console:
+            remind_at += remind_at - started + _REMIND_S
+            station.console.say(f"distops: waiting for {job.placement.name(0)} ({problem}).")
+    waited, host = describe_duration(job.join_timeout_s), "".join(job.placement.addresses[:1])
+    message = f"{job.placement.name(0, host)} did not arrive within {waited} ({problem})"
+    return conclude_loss(Loss(0, host, message, remedy="Check its address, and the firewall."))
+
+
+def _interruption(station: Station) -> Conclusion | None:
+    if station.loop.abandoned:
+        return Conclusion(1, f"stopped: {station.loop.abandoned}. No rank had started.")
+    signals = station.loop.take_signals()
+    return conclude_early_stop(signals[0], LAUNCHER) if signals else None
+
+
+def _candidates(station: Station) -> Iterator[tuple[str | None, int]]:
+    placement = station.job.placement
+    names, port = (
+        station.tether.meeting if station.tether else (placement.addresses, placement.port)
+    )
+    for name in names:
+        for address in network.resolve(name) or ([] if station.tether else [""]):
+            yield address, port
+
+
+def _hello(station: Station) -> said.Hello:
+    job, ledger = station.job, station.ledger
+    place = (job.placement.node, job.placement.nodes, job.ranks, os.uname().nodename, os.getpid())
+    earlier_dir = ledger.named if ledger.attempt else None
+    return said.Hello(distops.__version__, *place, earlier_dir, ledger.attempt)
+
+
+def _name_absent(station: Station, hub: Hub) -> tuple[int, str]:
+    placement = station.job.placement
+    absent = [node for node in range(1, placement.nodes) if node not in hub.peers]
+    if len(absent) > 4 or not placement.hosts:
+        return absent[0], describe_ranks(absent, "node")
+    return absent[0], ", ".join(map(placement.name, absent))

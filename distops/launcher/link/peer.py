@@ -1,0 +1,52 @@
+"""What the first node knows about one other. Its times are moved to the first node's clock."""
+
+import time
+
+from distops.launcher.link import messages as said
+from distops.launcher.link.wire import Wire
+from distops.launcher.node import Cleanup, Mood
+from distops.launcher.pulse import Pulse
+from distops.launcher.stuck import View
+from distops.launcher.verdict import Ending
+
+
+class Peer:
+    def __init__(self, hello: said.Hello, wire: Wire, heard_at: float) -> None:
+        self.hello, self.wire, self.heard_at = hello, wire, heard_at
+        self.is_overdue = False
+        self.logs = ""  # Where it has a run directory of its own.
+        self.begin_attempt(0)
+
+    def begin_attempt(self, first_rank: int) -> None:
+        self.ranks = range(first_rank, first_rank + self.hello.ranks)
+        self.pulse = Pulse(len(self.ranks), len(self.ranks), time.monotonic())
+        self.views: list[View] | None = None
+        self.endings: list[Ending] | None = None
+        self.cleanup: Cleanup | None = None
+
+    def receive(self, message: said.Message, mood: Mood) -> bool:
+        """Whether it brings news. Raises ValueError where it speaks for ranks that it has not."""
+        match message:
+            case said.Beat(now, pulse):
+                if pulse is None:
+                    return False
+                before, self.pulse = self.pulse, pulse.shifted(time.monotonic() - now)
+                is_gone = mood.is_anyone_gone
+                return before.news(is_anyone_gone=is_gone) != pulse.news(is_anyone_gone=is_gone)
+            case said.Views(stacks, views):
+                is_whole = [view.rank for _, view in views] == list(self.ranks)
+                if not (is_whole and all(0 <= index < len(stacks) for index, _ in views)):
+                    raise ValueError("its views are not those of its ranks")
+                self.views = [view._replace(stack=stacks[index]) for index, view in views]
+            case said.Testimony(now, endings):
+                if not all(ending.rank in self.ranks for ending in endings):
+                    raise ValueError("it testifies for another node's rank")
+                shift_s = time.monotonic() - now
+                self.endings = [ending._replace(at=ending.at + shift_s) for ending in endings]
+            case said.Cleaned(cleanup):
+                self.cleanup = cleanup
+            case said.Unshared(logs):
+                self.logs = logs
+            case _:
+                raise ValueError(f"a node does not send {type(message).__name__}")
+        return True

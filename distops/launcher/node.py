@@ -1,0 +1,176 @@
+"""One machine's share of an attempt. It reports and obeys, and decides nothing."""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from distops.core.channel import Message
+from distops.core.rundir import shown
+from distops.launcher.crew import TICK_S, Crew
+from distops.launcher.loop import Loop
+from distops.launcher.oom import OomWatch
+from distops.launcher.progress import Progress
+from distops.launcher.pulse import Pulse, Suspect
+from distops.launcher.stuck import View
+from distops.launcher.verdict import PREEMPTED_CODE, Ending, Loss
+
+LAUNCHER = "the launcher"
+# A failed rank's exit handlers get this long, since they may wait for ever for other ranks.
+_EXIT_HANDLERS_S = 0.5
+# Helpers such as multiprocessing's resource tracker leave by themselves once the ranks have.
+_LINGER_S = 0.2
+_DUMP_WAIT_S = 0.5
+
+# "preempt" asks a run to save; "stop" passes a signal on for good, and "pass" only passes it on.
+Manner = Literal["preempt", "stop", "pass"]
+Request = tuple[Message, Callable[[Message], None]]  # From `distops stacks` and `distops stop`.
+
+
+class Mood(NamedTuple):
+    """What each node has to know about the others."""
+
+    is_failing: bool = False
+    is_anyone_gone: bool = False
+
+
+class Order(NamedTuple):
+    """How the attempt is to be ended."""
+
+    signal: int
+    grace_s: float
+    failure_code: int | None
+
+
+class Cleanup(NamedTuple):
+    processes: int  # How many there were when the job began to end.
+    leftovers: int  # How many of those outlived every rank.
+    survivors: tuple[str, ...]  # Those that even SIGKILL did not end.
+    step: int
+    have_all_saved: bool
+
+
+class Node:
+    def __init__(self, crew: Crew, loop: Loop, world_size: int, grace_s: float) -> None:
+        self._crew, self._loop, self._grace_s = crew, loop, grace_s
+        self._ranks = crew.ranks
+        self._progress = Progress(self._ranks, world_size, time.monotonic())
+        self._oom = OomWatch()
+        self._had_ranks = True  # When it testified.
+        self.mood = Mood()
+        crew.on_tick = self._on_tick
+
+    @property
+    def loss(self) -> Loss | None:
+        """The first node to be lost. A job on one machine has none to lose."""
+        return None
+
+    def wait(self, tick_s: float) -> None:
+        self._crew.wait(tick_s)
+
+    def pulse(self) -> Pulse:
+        now, ranks = time.monotonic(), self._ranks
+        alive = [rank for rank in ranks if rank.is_alive]
+        said = [ending for rank in ranks if (ending := rank.ending()) and ending.is_certain]
+        failures = sorted((e for e in said if e.is_failure), key=lambda ending: ending.at)
+        own = next((ending for ending in failures if ending.is_own_failure), None)
+        asking = ((r.number, r.stop_request) for r in ranks if r.stop_request and r.saves_on_signal)
+        return self._progress.pulse(now)._replace(
+            alive=len(alive),
+            spoke=len(said),
+            failed=len(failures),
+            failed_at=failures[0].at if failures else None,
+            suspect=own and self._suspect(own, now),
+            stop_request=next(asking, None),
+            has_leaver=any(rank.has_left for rank in ranks),
+            awaits_peers=any(r.status.get("waits_for_peers") and not r.has_left for r in alive),
+            can_save=any(rank.saves_on_signal for rank in ranks),
+            is_idle=all(rank.is_idle for rank in alive),
+        )
+
+    def take_signals(self) -> list[tuple[int, str]]:
+        """Each with who received it."""
+        return [(signum, LAUNCHER) for signum in self._loop.take_signals()]
+
+    def take_requests(self) -> list[Request]:
+        requests, self._crew.requests = self._crew.requests, []
+        return requests
+
+    def set_mood(self, mood: Mood) -> None:
+        self.mood = mood
+        for rank in self._ranks if mood.is_failing else ():
+            rank.output.is_job_failing = True
+
+    def signal(self, signum: int, manner: Manner) -> None:
+        if manner == "preempt":
+            self._crew.switchboard.tell({"preempt": int(signum)})
+            return
+        for rank in self._ranks:
+            rank.is_being_stopped |= manner == "stop"
+        self._crew.signal_ranks(signum)
+
+    def examine(self) -> list[View]:
+        dumping = [rank for rank in self._ranks if rank.ask_for_dump(time.monotonic())]
+        self._crew.wait_until(lambda: all(rank.has_dumped() for rank in dumping), _DUMP_WAIT_S)
+        now = time.monotonic()
+        return [rank.view(now) for rank in self._ranks]
+
+    def testify(self) -> list[Ending]:
+        """How the ranks have ended. Whatever they do from now on is no cause of anything."""
+        self._had_ranks = any(rank.is_alive for rank in self._ranks)
+        self._crew.wait(0)
+        for rank in self._ranks:
+            rank.is_being_stopped = True
+        killed = ("signal", 128 + signal.SIGKILL) if self._oom.has_struck() else None
+        endings = [ending for rank in self._ranks if (ending := rank.ending())]
+        return [e._replace(kind="oom") if (e.kind, e.code) == killed else e for e in endings]
+
+    def end(self, order: Order) -> Cleanup:
+        """Returns once no process is left."""
+        crew, has_failed = self._crew, order.failure_code is not None
+        if self._had_ranks:
+            self._hear_farewells(order)
+        elif not has_failed:
+            crew.wait_until(lambda: not crew.has_processes, _LINGER_S)
+        is_gentle = not self._had_ranks or order.signal == signal.SIGUSR1
+        signum = signal.SIGTERM if is_gentle else order.signal
+        helpers, survivors = crew.end(signum, order.grace_s, has_failed=has_failed)
+        return Cleanup(
+            len(self._ranks) + helpers,
+            0 if self._had_ranks else helpers,
+            tuple(f"pid {pid} on {os.uname().nodename}" for pid in survivors),
+            max(rank.step or 0 for rank in self._ranks),
+            all(rank.returncode == PREEMPTED_CODE for rank in self._ranks),
+        )
+
+    def close(self) -> None:
+        self._crew.close()
+
+    def log_of(self, rank: int | None) -> str:
+        """Where a person finds a rank's log, or all of them."""
+        return shown(self._crew.run_dir.logs if rank is None else self._crew.run_dir.log(rank))
+
+    def _suspect(self, ending: Ending, now: float) -> Suspect:
+        rank = self._crew.by_number[ending.rank]
+        if rank.hook_done_at is None:
+            is_through = now >= ending.at + self._grace_s
+        else:
+            is_winding_up = rank.is_alive and not rank.has_left and ending.kind != "teardown"
+            is_through = not is_winding_up or now >= rank.hook_done_at + _EXIT_HANDLERS_S
+        return Suspect(ending.at, is_through, ending.kind in ("exception", "exit"))
+
+    def _on_tick(self) -> None:
+        now, mood = time.monotonic(), self.mood
+        self._oom.has_struck()
+        self._progress.update(now)
+        is_quiet = now - self._progress.pulse(now).progressed_at > TICK_S
+        looks_closely = is_quiet or (mood.is_anyone_gone and not mood.is_failing)
+        self._crew.switchboard.poll({"failing": mood.is_failing, "closely": looks_closely})
+
+    def _hear_farewells(self, order: Order) -> None:
+        """Trackers get to write what they hold, and how the job ended."""
+        signum = order.signal if order.failure_code is None else None
+        code = order.failure_code if signum is None else 128 + signum
+        self._crew.switchboard.tell({"farewell": code, "signal": signum})
+        self._crew.wait_until(lambda: not any(r.owes_farewell for r in self._ranks), order.grace_s)

@@ -1,0 +1,135 @@
+"""A login host and two nodes, each a network namespace with its own name and hosts file.
+
+A node's own name resolves to 127.0.1.1 on n1, as on Debian, and to nothing on n2.
+"""
+
+import os
+import subprocess
+from pathlib import Path
+
+from jobs import Jobs, wait_for
+
+ADDRESSES = {"login": "10.77.0.1", "n1": "10.77.0.11", "n2": "10.77.0.12"}
+NODES = ("n1", "n2")
+SLURM = """
+    ClusterName=test
+    SlurmctldHost=login
+    SlurmUser=root
+    AuthInfo=socket={folder}/munge.sock,cred_expire=10
+    StateSaveLocation={folder}/state
+    SlurmdSpoolDir={folder}/%n
+    SlurmctldPidFile={folder}/slurmctld.pid
+    SlurmdPidFile={folder}/%n.pid
+    ProctrackType=proctrack/linuxproc
+    TaskPlugin=task/none
+    MpiDefault=none
+    MailProg=/bin/true
+    ReturnToService=2
+    KillWait=5
+    SlurmdParameters=config_overrides
+    NodeName=n[1-2] NodeAddr=10.77.0.[11-12] CPUs=4
+    PartitionName=p Nodes=ALL Default=YES State=UP
+"""
+# What tests/conftest.py sets, for the processes that sshd starts.
+NO_CLOUD = (
+    "JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 WANDB_MODE=offline AWS_EC2_METADATA_DISABLED=true"
+)
+
+
+class Testbed:
+    __test__ = False
+
+    def __init__(self, folder):
+        self.folder, self.servers, self._pids = folder, Jobs(folder), {}
+        self.own_disk = folder / "disk"  # Each host has a different one mounted here.
+        self.own_disk.mkdir()
+        self.ssh = ("--ssh", f"ssh -F {folder}/ssh_config")
+
+    def on(self, host, folder):
+        """The words that run a command on a host."""
+        enter = ("nsenter", "-n", "-u", "-m", "-t", self._pids[host], f"--wdns={folder}")
+        return (*enter, "env", f"SLURM_CONF={self.folder}/slurm.conf")
+
+    def run(self, host, line):
+        command = [*map(str, self.on(host, self.folder)), "sh", "-ec", line]
+        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    def set_link(self, node, state):
+        self.run("login", f"ip link set {node} {state}")
+        for host in ADDRESSES if state == "up" else ():
+            self.run(host, "ip neighbour flush all")
+
+    def start_hosts(self):
+        for host in ADDRESSES:
+            names = {"localhost": "127.0.0.1", **ADDRESSES, "train-0.train": ADDRESSES["n1"]}
+            names |= {"n1": {"n1": "127.0.1.1"}, "n2": {"n2": None}}.get(host, {})
+            lines = [f"{address} {name}\n" for name, address in names.items() if address]
+            (self.folder / f"{host}.hosts").write_text("".join(lines))
+            (self.folder / "nsswitch.conf").write_text(
+                "passwd: files\ngroup: files\nhosts: files\n"
+            )
+            setup = (
+                f"hostname {host}; ip link set lo up; mount --bind {host}.hosts /etc/hosts; "
+                f"mount --bind nsswitch.conf /etc/nsswitch.conf; mount -t tmpfs own {self.own_disk}"
+            )
+            holder = self.servers.start(
+                "unshare", "-num", "sh", "-ec", f"{setup}; echo up; sleep 3000"
+            )
+            holder.wait_for_output("up\n")
+            self._pids[host] = holder.process.pid
+        bridge = f"ip link add hub type bridge; ip address add {ADDRESSES['login']}/24 dev hub"
+        self.run("login", f"{bridge}; ip link set hub up")
+        for node in NODES:
+            cable = f"ip link add {node} type veth peer name eth0 netns {self._pids[node]}"
+            self.run("login", f"{cable}; ip link set {node} master hub up")
+            self.run(node, f"ip address add {ADDRESSES[node]}/24 dev eth0; ip link set eth0 up")
+
+    def start_sshd(self):
+        """Its clients know the nodes as `first` and `second`, which no node can resolve."""
+        key = self.folder / "key"
+        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
+        Path("/run/sshd").mkdir(exist_ok=True)
+        aliases = (
+            f"Host first\nHostName {ADDRESSES['n1']}\nHost second\nHostName {ADDRESSES['n2']}\n"
+        )
+        trust = "StrictHostKeyChecking no\nUserKnownHostsFile /dev/null\nLogLevel ERROR"
+        (self.folder / "ssh_config").write_text(f"{aliases}Host *\nIdentityFile {key}\n{trust}\n")
+        for node in NODES:
+            options = (
+                *(
+                    f"ListenAddress={ADDRESSES[node]}",
+                    f"AuthorizedKeysFile={key}.pub",
+                    "PidFile=none",
+                ),
+                *("StrictModes=no", "PasswordAuthentication=no", f"SetEnv={NO_CLOUD}"),
+            )
+            sshd = ("/usr/sbin/sshd", "-D", "-e", "-f", "/dev/null", "-h", key)
+            server = self.servers.start(*self.on(node, "/"), *sshd, *(f"-o{o}" for o in options))
+            server.wait_for_output("Server listening")
+
+    def start_slurm(self):
+        folder, login = self.folder, self.on("login", self.folder)
+        self.servers.script(SLURM.format(folder=folder), "slurm.conf")
+        (folder / "munge.key").write_bytes(os.urandom(128))
+        (folder / "munge.key").chmod(0o600)
+        files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed", "log")]
+        self.servers.start(*login, "munged", "-F", "-f", f"--socket={folder}/munge.sock", *files)
+        wait_for((folder / "munge.sock").exists, 20)
+        self.servers.start(*login, "slurmctld", "-D", "-c")
+        for node in NODES:
+            self.servers.start(*self.on(node, folder), "slurmd", "-D", "-N", node)
+        wait_for(lambda: self.run("login", "sinfo -h -o %t 2>&1 || true") == "idle\n", 60)
+
+    def strays(self):
+        """The Python processes on any of the hosts, whoever started them."""
+        found = []
+        networks = {os.readlink(f"/proc/{pid}/ns/net") for pid in self._pids.values()}
+        for process in Path("/proc").glob("[0-9]*"):
+            try:
+                if os.readlink(process / "ns/net") in networks and "python" in os.readlink(
+                    process / "exe"
+                ):
+                    found.append(int(process.name))
+            except OSError:
+                continue  # It has ended.
+        return found

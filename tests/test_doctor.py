@@ -1,0 +1,42 @@
+import json
+import os
+import re
+
+from distops.insight.diagnosis import MARK, diagnose
+
+HEALTHY = {
+    "host": "n1", "versions": {"torch": "2.13"}, "addresses": ["10.0.0.1"], "is_port_free": True,
+    "devices": ["H100"] * 8, "holders": [], "shared_memory": 2**33, "claim": "a", "disk": 2**40,
+    "wandb": "has a key",
+}  # fmt: skip
+
+
+def test_this_machine_gets_a_real_all_reduce_and_a_stand_in_for_nvidia_smi(jobs):
+    answers = "case $1 in --query-gpu*) echo 'H100, 580.1';; --query-c*) echo '77, 9 MiB';; esac"
+    (jobs.folder / jobs.script(f"#!/bin/sh\n{answers}", "bin/nvidia-smi")).chmod(0o755)
+    env = {"PATH": f"{jobs.folder}/bin:{os.environ['PATH']}"}
+    output = jobs.start("distops", "doctor", "--backend", "jax", env=env).ends_with(0).output
+    assert re.search(r"ok +all-reduce +jax on 2 ranks, cpu:0: [\d.]+ ms for one number", output)
+    assert "held by pid 77 (9 MiB)" in output
+    assert not (jobs.folder / "runs").exists()
+
+
+def test_a_place_that_cannot_be_written_fails(jobs):
+    output = jobs.start("distops", "doctor", "--run-dir", "/proc/run").ends_with(1).output
+    assert re.match(r"fail +start +.*cannot write to the run directory", output)
+
+
+def test_each_fault_is_found_with_a_remedy():
+    first = HEALTHY | {"is_port_free": False, "wandb": "no key"}
+    second = HEALTHY | {"host": "n2", "versions": {"torch": "2.12"}, "addresses": [], "claim": "b"}
+    second |= {"devices": ["H100"] * 7, "shared_memory": 2**26}
+    lines = [
+        f"[rank 0] {MARK}{json.dumps([node, *fact])}"
+        for node, facts in enumerate((first, second))
+        for fact in facts.items()
+    ]
+    findings = diagnose("\n".join([*lines, "root cause: rank 1 is stuck"]), 124)
+    assert len(findings) == 8
+    assert all(finding.grade != "ok" and finding.remedy for finding in findings)
+    assert findings[0].text == "torch is 2.13 on n1 and 2.12 on n2"
+    assert findings[3].text == "8 x H100 on n1 and 7 x H100 on n2"
