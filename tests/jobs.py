@@ -117,5 +117,6 @@ class Jobs:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         for job in self._started:
+            job.process.kill()  # sshd overwrites its environment, and the mark with it.
             job.process.wait()
         return leftovers

@@ -316,3 +316,10 @@ def test_pruning_spares_a_checkpoint_that_is_linked_from_another_run(tmp_path):
 def test_a_plain_value_may_not_take_the_key_of_an_array(tmp_path, value):
     with pytest.raises(DistopsError, match="'1': that key is taken"):
         save(tmp_path, {1: np.ones(1), "1": value})
+
+
+def test_the_private_shortcuts_of_torch_are_still_there():
+    from torch.distributed.tensor import DTensor
+
+    assert hasattr(torch, "_foreach_copy_")
+    assert hasattr(DTensor, "_local_tensor")

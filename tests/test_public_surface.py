@@ -41,7 +41,8 @@ weight_stats(model, layers='*')
 NAMES = """DistopsError Histogram Image Max Min Preempted Rate Sum Text World barrier
 count_parameters get_logger memory_stats quiet read_metrics reduce trackers world"""
 FLAGS = """-n -m --no-python --backend --run-dir --console-ranks --grace --max-restarts --preload
---preempt-grace --hang-timeout --hang-warning --startup-timeout --oversubscribe --dry-run"""
+--preempt-grace --hang-timeout --hang-warning --startup-timeout --oversubscribe --dry-run --hosts
+--hostfile --ssh --tpu --zone --workdir --env --engine --node-timeout --join-timeout"""
 
 
 def test_signatures_stay_as_they_are():

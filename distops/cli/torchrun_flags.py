@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from distops.clusters.placement import Placement
+from distops.launcher.job import LOOPBACK
 
 # Each with the values that ask for what distops does anyway.
 _THEIRS: dict[str, tuple[Any, ...]] = {
@@ -66,7 +67,7 @@ def for_torchrun(arguments: argparse.Namespace, place: Placement, ranks: int) ->
         "--monitor-interval": arguments.monitor_interval,
         "--role": arguments.role,
         "--rdzv-id": arguments.rdzv_id,
-        "--local-addr": arguments.local_addr or _reachable_address(arguments.rdzv_endpoint),
+        **_avoid_own_name(arguments),
         # A regrouping waits for the ranks' save.
         "--shutdown-timeout": round((arguments.preempt_grace or 120) + 2 * arguments.grace + 30),
     }
@@ -82,17 +83,26 @@ def for_torchrun(arguments: argparse.Namespace, place: Placement, ranks: int) ->
     )
 
 
-def _reachable_address(endpoint: str | None) -> str | None:
-    """torchrun would offer this host's name, which its peers may be unable to resolve."""
+def _avoid_own_name(arguments: argparse.Namespace) -> dict[str, Any]:
+    """torchrun looks this host's name up and offers it to its peers, and either may fail."""
     from distops.core import network
 
-    host = (endpoint or "localhost").rpartition(":")[0].strip("[]") or endpoint or "localhost"
-    is_own_name = host == os.uname().nodename
-    return (
-        "127.0.0.1"
-        if network.is_loopback(host) and not is_own_name
-        else network.address_toward([host])
-    )
+    endpoint = arguments.rdzv_endpoint or "localhost"
+    host = endpoint.rpartition(":")[0].strip("[]") or endpoint
+    is_local = network.is_loopback(host)
+    flags = {
+        "--local-addr": arguments.local_addr
+        or (LOOPBACK if is_local else network.address_toward([host]))
+    }
+    if arguments.rdzv_backend == "c10d" and not network.resolve(os.uname().nodename):
+        is_host = (
+            is_local
+            or host == os.uname().nodename
+            or set(network.resolve(host)) & set(network.own_addresses())
+        )
+        # The user's own setting comes later, and wins.
+        flags["--rdzv-conf"] = f"is_host={bool(is_host)},{arguments.rdzv_conf or ''}".rstrip(",")
+    return flags
 
 
 def _dest(names: str) -> str:

@@ -16,5 +16,5 @@ def parse_duration(text: str) -> float:
 
 def describe_duration(seconds: float) -> str:
     if seconds < 0.9995:
-        return f"{1000 * seconds:.3g} ms"
+        return f"{1000 * seconds:.{2 if seconds < 0.0995 else 3}g} ms"
     return f"{seconds:.3g} s" if seconds < 120 else f"{seconds / 60:.0f} min"

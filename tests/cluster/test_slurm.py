@@ -98,7 +98,7 @@ def test_the_time_limit_saves_and_requeues_and_the_resume_is_exact(
 ):
     def submit(*flags):
         recipe = (ROOT / "launch/slurm.sbatch", "--backend", backend, *flags, WORKERS / "trains.py")
-        job = jobs.start(*login, "sbatch", "--parsable", "--output=out", *recipe, layout, 300)
+        job = jobs.start(*login, "sbatch", "--parsable", "--output=out", *recipe, layout, 150)
         assert job.code == 0, job.output
         return job.output.strip()
 
@@ -110,9 +110,11 @@ def test_the_time_limit_saves_and_requeues_and_the_resume_is_exact(
     cluster.run("login", f"scancel --signal=USR1 {number}")  # As --signal=USR1@N does.
     wait_for(lambda: state(number) not in ("RUNNING", "COMPLETING"))
     assert "preempted: " in out.read_text()
-    cluster.run("login", f"scontrol update JobId={number} StartTime=now")
     calm = submit("--run-dir", "calm")
-    wait_for(lambda: {state(number), state(calm)} <= {"COMPLETED", "FAILED"}, 200)
+    wait_for(lambda: state(calm) in ("COMPLETED", "FAILED"))
+    # Not sooner: a start within the second of the requeue finds its credential revoked.
+    cluster.run("login", f"scontrol update JobId={number} StartTime=now || true")
+    wait_for(lambda: state(number) in ("COMPLETED", "FAILED"))
     assert "resuming after step" in out.read_text()
     (run_dir,) = jobs.folder.glob("runs/2*")
     for name in ("digest-0", "digest-1"):
