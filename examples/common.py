@@ -17,12 +17,16 @@ class Config:
     steps: int = 500
     trackers: tuple[str, ...] = ("tensorboard",)
     fail_at: int | None = None
-    """The last rank raises at this step."""
+    """In the two GPT examples, the last rank raises at this step."""
+
+
+def load_text(path: Path | None) -> bytes:
+    return path.read_bytes() if path else "\n\n".join(topics.values()).encode()
 
 
 def load_rows(path: Path | None, length: int) -> np.ndarray:
     """Each paragraph, cut into rows of `length` bytes. A paragraph's last row is padded."""
-    text = path.read_bytes() if path else "\n\n".join(topics.values()).encode()
+    text = load_text(path)
     paragraphs = [paragraph.strip() for paragraph in text.replace(b"\r\n", b"\n").split(b"\n\n")]
     pieces = [
         p[start : start + length] for p in paragraphs for start in range(0, len(p) - 1, length)

@@ -1,4 +1,4 @@
-"""Train a small GPT with JAX and optax, with the batch sharded over all devices.
+"""Train a small GPT with JAX and optax, with the batch and the state sharded on a mesh.
 
 distops launch -n 2 --backend jax examples/gpt_jax.py [--text FILE] [--fail-at 40]
 """
@@ -40,12 +40,17 @@ def mean_loss(params: dict, batch: jax.Array) -> jax.Array:
     return losses.mean(where=targets != PADDING)
 
 
-@jax.jit(donate_argnums=0)
 def train_step(state: dict, batch: jax.Array) -> tuple[dict, jax.Array, jax.Array, jax.Array]:
     loss, grads = jax.value_and_grad(mean_loss)(state["params"], batch)
     updates, moments = optimizer.update(grads, state["optimizer"], state["params"])
     state = {"params": optax.apply_updates(state["params"], updates), "optimizer": moments}
     return state, loss, (batch[:, 1:] != PADDING).sum(), distops.grad_norm(grads)
+
+
+def layout_of(array: jax.ShapeDtypeStruct, mesh: Mesh) -> NamedSharding:
+    """Matrices are split by row, as FSDP would split them."""
+    is_split = array.ndim == 2 and array.shape[0] % mesh.size == 0
+    return NamedSharding(mesh, PartitionSpec("data") if is_split else PartitionSpec())
 
 
 def main(config: Config) -> None:
@@ -54,7 +59,9 @@ def main(config: Config) -> None:
     ) as run:
         mesh = Mesh(jax.devices(), ("data",))
         by_row = NamedSharding(mesh, PartitionSpec("data"))
-        state = jax.jit(new_state, out_shardings=NamedSharding(mesh, PartitionSpec()))()
+        layout = jax.tree.map(lambda array: layout_of(array, mesh), jax.eval_shape(new_state))
+        state = jax.jit(new_state, out_shardings=layout)()
+        step = jax.jit(train_step, donate_argnums=0, out_shardings=(layout, None, None, None))
         run.log_model(state)
         state = run.restore(state)
         rows = load_rows(config.text, LENGTH)
@@ -63,7 +70,7 @@ def main(config: Config) -> None:
         for batch in run.steps(data, until=config.steps):
             if run.step == config.fail_at and run.world.rank == run.world.size - 1:
                 raise ValueError("corrupt sample in shard 17")
-            state, loss, tokens, norm = train_step(state, batch)
+            state, loss, tokens, norm = step(state, batch)
             run.log(
                 {
                     "loss": distops.Mean(loss, weight=tokens),

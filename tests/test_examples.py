@@ -2,6 +2,7 @@ import re
 
 import pytest
 from jobs import ROOT
+from safetensors.numpy import load_file
 
 import distops
 
@@ -16,6 +17,32 @@ def test_the_example_learns_shows_a_verdict_and_runs_to_its_end(jobs, example, b
     whole = jobs.launch("-n", 2, "--backend", backend, script, "--steps", 2).ends_with(0)
     assert any(name.startswith("weights/") for name in distops.read_metrics(whole.run_dir))
     assert (whole.run_dir / "checkpoints/step-00000002/manifest.json").exists()
+
+
+def test_the_existing_script_is_torn_down_under_torchrun(jobs):
+    script = ROOT / "examples/existing_script.py"
+    job = jobs.start("torchrun", "--standalone", "--nproc-per-node=2", script, 25).ends_with(1)
+    assert re.findall(r"rank (\d)\] .* step (\d+) loss", job.output) == [("0", "10"), ("0", "20")]
+    assert re.search("rank 1 on .* ends the job: ValueError: corrupt sample", job.output)
+
+
+def test_the_tensor_parallel_example_keeps_its_best(jobs):
+    script = (ROOT / "examples/fsdp_tensor_parallel.py", "--steps", 55)
+    job = jobs.launch("-n", 4, "--preload", "torch", *script).ends_with(0)
+    scores = distops.read_metrics(job.run_dir)["eval/loss"]
+    assert [step for step, loss in scores if loss < 3.5] == [50, 55]
+    export = (
+        "ckpt",
+        "export",
+        "runs/latest",
+        "best.safetensors",
+        "--step",
+        "best",
+        "--key",
+        "model",
+    )
+    jobs.start("distops", *export).ends_with(0)
+    assert load_file(jobs.folder / "best.safetensors")["2.weight"].shape == (512, 256)
 
 
 def test_the_local_recipe_runs(jobs):

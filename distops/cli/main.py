@@ -11,8 +11,12 @@ from distops.core.errors import USAGE_CODE, DistopsError
 # Only the command that is run gets imported.
 _COMMANDS = {
     "launch": "start a job's ranks, log them, and clean up after them",
+    "status": "show what a run is doing, or how it ended",
+    "logs": "show the ranks' logs as one",
     "stacks": "show where each rank of a live job is",
     "stop": "have a live job save and stop",
+    "report": "write an HTML page and a picture of a run",
+    "bundle": "zip a run for a bug report",
     "doctor": "check this machine, or a job's, before a long run",
     "ckpt": "list, inspect, verify, export and import checkpoints",
 }
@@ -40,6 +44,8 @@ def _run(arguments: list[str]) -> int:
     except DistopsError as error:
         print(f"distops {name}: {error}", file=sys.stderr)
         return USAGE_CODE
+    except KeyboardInterrupt:
+        return 130
     except BrokenPipeError:  # As after `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 0

@@ -21,6 +21,13 @@ class Parser(argparse.ArgumentParser):
         raise DistopsError(f"{message}; see `{self.prog} --help`.")
 
 
+def run_parser(command: str, description: str, example: str) -> Parser:
+    """For a command that takes a run directory."""
+    parser = Parser(f"distops {command}", description, f"distops {command} {example}")
+    parser.add_argument("run", nargs="?", default="runs/latest", help="default: runs/latest")
+    return parser
+
+
 def seconds(text: str) -> float:
     try:
         return parse_duration(text)

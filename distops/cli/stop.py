@@ -6,12 +6,11 @@ from distops.launcher.verdict import PREEMPTED_CODE
 
 
 def main(words: list[str]) -> int:
-    parser = parsing.Parser(
-        "distops stop",
+    parser = parsing.run_parser(
+        "stop",
         "Have a live job save and stop, and wait for it.",
-        "distops stop runs/latest",
+        "runs/latest",
     )
-    parser.add_argument("run", nargs="?", default="runs/latest", help="the run directory")
     parser.add_argument("--now", action="store_true", help="end it without saving")
     arguments = parser.parse_args(words)
     _, wait_for_end = control.request(arguments.run, "stop", now=arguments.now)

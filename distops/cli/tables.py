@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 _CODES = {"red": 31, "green": 32, "yellow": 33, "cyan": 36}
 
@@ -24,3 +24,8 @@ def print_table(rows: Sequence[Sequence[str]], colours: Sequence[str | None] = (
     widths = [min(max(map(len, column)), 80) for column in zip(*cells, strict=True)]
     for row, colour in zip(cells, colours or [None] * len(cells), strict=True):
         print(paint("  ".join(map(str.ljust, row, widths)).rstrip(), colour))
+
+
+def print_warnings(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(f"warning: {printable(warning)}", file=sys.stderr)

@@ -17,4 +17,6 @@ def parse_duration(text: str) -> float:
 def describe_duration(seconds: float) -> str:
     if seconds < 0.9995:
         return f"{1000 * seconds:.{2 if seconds < 0.0995 else 3}g} ms"
-    return f"{seconds:.3g} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+    if seconds < 7200:
+        return f"{seconds:.3g} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h" if seconds < 172_800 else f"{seconds / 86_400:,.1f} days"

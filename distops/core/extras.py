@@ -11,6 +11,8 @@ _EXTRA_OF = {
     "s3fs": "s3",
     "gcsfs": "gcs",
     "orbax": "orbax",
+    "jinja2": "report",
+    "matplotlib": "report",
 }
 
 

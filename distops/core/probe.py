@@ -12,9 +12,9 @@ import mmap
 import os
 import sys
 import time
-from types import TracebackType
+from types import FrameType, TracebackType
 
-from distops.core import channel, frameworks, variables, waiting
+from distops.core import channel, frameworks, separate_jobs, variables, waiting
 from distops.core.channel import Message
 
 TYPE_CHECKING = False  # See `distops.core.boot`.
@@ -33,6 +33,7 @@ class _Probe:
         self._rank = int(os.environ["RANK"])
         self._step: memoryview | None = None
         self._has_joined = False
+        self._suspects_separate_jobs = self._rank == 0 and os.environ.get("WORLD_SIZE", "1") != "1"
         self._main_thread = _thread.get_ident()
         self.is_watching = False
 
@@ -102,6 +103,8 @@ class _Probe:
         frame = sys._current_frames().get(main)
         is_joined = frameworks.joined_as() is not None
         self._has_joined |= is_joined
+        if self._suspects_separate_jobs:
+            self._look_for_separate_jobs(frame)
         status: Message = {
             "cpu_s": time.process_time(),
             "is_leaving": waiting.is_leaving(frame),
@@ -116,6 +119,12 @@ class _Probe:
         if question.get("failing") and (error := _exception_in_flight(main)) is not None:
             status["unwinding"] = describe(error)
         return status
+
+    def _look_for_separate_jobs(self, frame: FrameType | None) -> None:
+        size = os.environ.get("WORLD_SIZE", "")
+        if problem := separate_jobs.find(size, frame, has_joined=self._has_joined):
+            self._suspects_separate_jobs = False
+            os.write(2, f"distops: WARNING: {problem}\n".encode())
 
 
 _probe: _Probe | None = None

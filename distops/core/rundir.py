@@ -29,6 +29,7 @@ class RunDir:
         self.verdict = self.path / "verdict.json"
         self.logs = self.path / "logs"
         self.events = self.path / "events"
+        self.status = self.path / "status"
         self.errors = self.path / "errors"
         self.config = self.path / "config.json"
         self.model = self.path / "model.txt"
@@ -40,6 +41,12 @@ class RunDir:
 
     def log(self, rank: int) -> Path:
         return self.logs / log_name(rank)
+
+    def log_times(self, rank: int) -> Path:
+        return self.path / "times" / f"rank-{rank:04d}.bin"
+
+    def node_status(self, first_rank: int) -> Path:
+        return self.status / f"from-rank-{first_rank:04d}.json"
 
     def error_file(self, attempt: int, rank: int) -> Path:
         return self.errors / f"attempt-{attempt:04d}-rank-{rank:04d}.json"
@@ -87,6 +94,11 @@ class RunDir:
     def remember(self, key: str) -> None:
         (link := _RUNS / f".{key}").unlink(missing_ok=True)
         link.symlink_to(self.path)
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether this object has claimed it."""
+        return self._lock is not None
 
     def is_claimed(self) -> bool:
         try:

@@ -1,5 +1,6 @@
 """Keeps credentials out of what a run records."""
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,8 +23,15 @@ _SECRET_TEXT = re.compile(
     re.IGNORECASE,
 )
 _ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)=(?=("[^"]*"|'[^']*'|[^&;\s]+))""")
+_LABELLED = re.compile(
+    r"""(?:(?<![\w.-])(?P<name>[\w.-]{0,80}(?:word|wd|phrase|secrets?|tials?|tion|auth|key|token))"""
+    r"""["']? ?[:=] ?|--(?P<flag>[\w.-]{1,80}) )"""
+    r"""(?P<value>"[^"\n]*"|'[^'\n]*'|(?:Basic )?[^\s,}-][^\s,}]*)""",
+    re.IGNORECASE,
+)
 
 
+@functools.lru_cache(maxsize=4096)
 def is_secret_name(name: str) -> bool:
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[^A-Za-z0-9]+", "_", name).lower()
     return bool(_SECRET_NAME.search(words)) and not _TOKENIZER_NAME.search(words)
@@ -56,6 +64,18 @@ def redact_command(words: Sequence[str]) -> list[str]:
         else:
             redacted.append(redact(word))
     return redacted
+
+
+def redact_log(text: str) -> str:
+    """Also `name: value`, as in a printed dict, and `--name value`."""
+
+    def hide(found: re.Match[str]) -> str:
+        name = found["name"] or found["flag"]
+        return (
+            found[0].removesuffix(found["value"]) + REDACTED if is_secret_name(name) else found[0]
+        )
+
+    return _LABELLED.sub(hide, _redact_text(text))
 
 
 def _redact_text(text: str) -> str:

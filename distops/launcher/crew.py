@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from distops.core.channel import Message
 from distops.core.rundir import RunDir
+from distops.launcher.board import Board
 from distops.launcher.console import STDERR, Console
 from distops.launcher.loop import Loop, reap
 from distops.launcher.plan import RankPlan
@@ -52,12 +53,13 @@ class Crew:
         else:
             started = [spawn(plan, address) for plan in plans]
         self.has_processes = True
+        self._board = Board(self.run_dir, self.ranks, attempt, self._console)
         for rank, plan, (pid, pipes) in zip(self.ranks, plans, started, strict=True):
             rank.pid = pid
             if plan.cpus:
                 os.sched_setaffinity(pid, plan.cpus)
             place = f"rank {rank.number} on {os.uname().nodename} (pid {pid})"
-            rank.output.write(f"=== attempt {attempt}: {place}, {when} ===\n".encode())
+            rank.output.log.write(f"=== attempt {attempt}: {place}, {when} ===\n".encode())
             for stream, pipe in pipes.items():
                 self._pipes[pipe] = (rank, stream)
                 self._loop.watch(pipe, functools.partial(self._read, pipe))
@@ -70,6 +72,7 @@ class Crew:
             self._ticked_at = time.monotonic()
             for rank in self.ranks:
                 rank.output.tick()
+            self._board.update()
             self.on_tick()
         self._console.refresh()
 
@@ -110,6 +113,7 @@ class Crew:
         for pipe in list(self._pipes):
             self._close_pipe(pipe)
         self.switchboard.close()
+        self._board.close()
         for rank in self.ranks:
             rank.close()
 

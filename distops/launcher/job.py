@@ -15,7 +15,7 @@ from distops.core.extras import check_installed
 
 LOOPBACK = "127.0.0.1"
 MAX_LOCAL_RANKS = 1024
-_FILES_PER_RANK, _SPARE_FILES = 6, 32  # Two pipes, a log, a socket, a step counter and stacks.
+_FILES_PER_RANK, _SPARE_FILES = 7, 32  # Two pipes, a log and its times, a socket, steps, stacks.
 PREEMPT_GRACE_S = 120.0
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 

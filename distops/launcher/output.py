@@ -3,14 +3,13 @@
 import re
 import time
 from collections.abc import Mapping
-from pathlib import Path
-from typing import BinaryIO
 
 from distops.core import jsonlines
 from distops.core.capture import FILE_ONLY
 from distops.core.failures import LOST_PEER
 from distops.launcher.console import STDERR, STDOUT, Console
 from distops.launcher.lines import LineSplitter
+from distops.launcher.logfile import LogFile
 
 _TAIL_BYTES = 256 << 10
 _BAR_SNAPSHOT_S = 30.0
@@ -18,12 +17,12 @@ _TORCH_PREFIX = re.compile(rb"^\[rank\d+\]: ?", re.MULTILINE)
 
 
 class RankOutput:
-    def __init__(self, rank: int, path: Path, console: Console, copies: Mapping[int, int]) -> None:
+    def __init__(
+        self, rank: int, log: LogFile, console: Console, copies: Mapping[int, int]
+    ) -> None:
         """`copies` are more files for its streams, which torchrun has opened."""
         self._copies = dict(copies)
-        self._rank, self._path, self._console = rank, path, console
-        self._file: BinaryIO | None = None
-        self._has_warned = False
+        self._rank, self.log, self._console = rank, log, console
         self._splitters = {STDOUT: LineSplitter(), STDERR: LineSplitter()}
         self._snapshot_at = time.monotonic() + _BAR_SNAPSHOT_S
         self._snapshots = {STDOUT: b"", STDERR: b""}
@@ -45,7 +44,7 @@ class RankOutput:
             self._pass_on(fd, splitter.release())
             if is_due and splitter.is_redrawn and splitter.partial != self._snapshots[fd]:
                 self._snapshots[fd] = splitter.partial
-                self.write(splitter.partial + b"\n")
+                self.log.write(splitter.partial + b"\n")
                 if not self._console.is_terminal(fd):
                     self._console.show_lines(self._rank, fd, splitter.partial + b"\n")
 
@@ -60,28 +59,9 @@ class RankOutput:
         tail = self._tail[-_TAIL_BYTES:] + self._splitters[STDERR].partial
         return _TORCH_PREFIX.sub(b"", tail).decode(errors="replace")
 
-    def write(self, data: bytes) -> None:
-        """To the log file alone. It is tried again each time, since disks get freed."""
-        try:
-            self._file = self._file or jsonlines.open_for_append(self._path)
-            jsonlines.write_all(self._file.fileno(), data)
-        except OSError as error:
-            self.close()
-            if not self._has_warned:
-                self._console.say(
-                    f"distops: cannot write {self._path} ({error.strerror}); training goes on, "
-                    "and this log will have a gap."
-                )
-            self._has_warned = True
-
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-            self._file = None
-
     def _pass_on(self, fd: int, lines: bytes) -> None:
         if lines:
-            self.write(text := lines.replace(FILE_ONLY, b""))
+            self.log.write(text := lines.replace(FILE_ONLY, b""))
             if fd in self._copies:
                 self._copy(fd, text)
             self._console.show_lines(self._rank, fd, self._news(lines) if fd == STDERR else lines)

@@ -24,6 +24,7 @@ class Rank:
         self.pid = 0
         self.returncode: int | None = None
         self.status: Message = {}
+        self.vitals: Message = {}  # What its run tells about itself.
         self.is_idle = False
         self.hook_done_at: float | None = None  # None while its exception hook may be running.
         self.is_being_stopped = False
@@ -129,6 +130,8 @@ class Rank:
                 self._dumps.probe_thread = message["id"]
             case "run":
                 self.has_run, self.saves_on_signal = True, message["is_open"]
+            case "vitals":
+                self.vitals = message["vitals"]
             case "stop_requested":
                 self.stop_request = message["signal"]
             case "status" if not self.is_being_stopped:
@@ -153,7 +156,7 @@ class Rank:
             )
 
     def close(self) -> None:
-        self.output.close()
+        self.output.log.close()
         if self._step_counter is not None:
             os.close(self._step_counter)
             self._step_counter = None

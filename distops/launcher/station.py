@@ -7,6 +7,7 @@ from distops.launcher.console import Console
 from distops.launcher.crew import Crew
 from distops.launcher.job import Job
 from distops.launcher.ledger import Ledger
+from distops.launcher.logfile import LogFile
 from distops.launcher.loop import Loop
 from distops.launcher.output import RankOutput
 from distops.launcher.plan import RankPlan, Seat, make_plan
@@ -29,14 +30,7 @@ class Station:
         ledger.begin_attempt(seat.size, job.placement.nodes)
         plans = make_plan(job, seat, run_dir, os.environ, attempt=ledger.attempt, restarts=restarts)
         self._preload(plans[0], is_first=not restarts)
-        ranks = [
-            Rank(
-                plan.rank,
-                RankOutput(plan.rank, run_dir.log(plan.rank), self.console, plan.copies),
-                run_dir.error_file(ledger.attempt, plan.rank),
-            )
-            for plan in plans
-        ]
+        ranks = [self._make_rank(plan) for plan in plans]
         crew = Crew(ranks, run_dir, ledger.address, self.loop, self.console, self.spared)
         crew.start(plans, ledger.attempt, self._fork_server)
         if not restarts:
@@ -46,6 +40,12 @@ class Station:
     def close(self) -> None:
         self._close_fork_server()
         self.ledger.close()
+
+    def _make_rank(self, plan: RankPlan) -> Rank:
+        rank, run_dir = plan.rank, self.ledger.run_dir
+        log = LogFile(run_dir.log(rank), run_dir.log_times(rank), self.console)
+        output = RankOutput(rank, log, self.console, plan.copies)
+        return Rank(rank, output, run_dir.error_file(self.ledger.attempt, rank))
 
     def _preload(self, plan: RankPlan, *, is_first: bool) -> None:
         has_died = self._fork_server is not None and not self._fork_server.is_alive

@@ -9,6 +9,8 @@ from distops.core.rundir import RunDir
 
 
 def record_event(run_dir: RunDir, event: str, **fields: Any) -> None:
+    if not world().is_main:
+        return
     try:
         events.record(run_dir, "rank-0000", event, attempt=world().attempt, **fields)
     except OSError as error:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from distops.backends.protocol import Backend
+from distops.core import probe
 from distops.core.logs import get_logger
 from distops.core.ranks import world
 from distops.core.rundir import RunDir
@@ -19,6 +20,8 @@ from distops.run.stragglers import StragglerWatch
 from distops.trackers.console import Console
 from distops.trackers.protocol import Tracker
 from distops.trackers.writer import Writer
+
+_VITALS_S = 2.0
 
 
 class Meter:
@@ -36,7 +39,8 @@ class Meter:
         self._log_every, self._directory = log_every, directory
         self._stragglers = StragglerWatch(hosts, world().local_size)
         self._progress: tuple[int, int | None] | None = None
-        self._last_step: int | None = None
+        self.last_step: int | None = None
+        self._vitals_due_at = 0.0
         self._has_stepped = False
         self._since, self._since_step = time.time(), 0
         console = Console(lambda: self._progress)
@@ -53,16 +57,17 @@ class Meter:
         self.flush(step)
         return self._writer._drain()
 
-    def begin_loop(self, step: int, last_step: int | None) -> None:
-        self._last_step = last_step
+    def begin_loop(self, step: int) -> None:
         self._since, self._since_step = time.time(), step
 
     def begin_step(self, step: int) -> None:
         if not self._has_stepped:
             # Not sooner: a run that is only opened, to evaluate it, keeps its curves.
             self._writer.rewind(step - 1)
+            record_event(self._directory, "first_step", step=step)
+            self._report_vitals({})
         self._stragglers.is_stepping, self._has_stepped = self._has_stepped, True
-        self._progress = (step, self._last_step)
+        self._progress = (step, self.last_step)
 
     def end_step(self, step: int) -> None:
         if step % self._log_every == 0:
@@ -81,6 +86,9 @@ class Meter:
         if step_s:
             own = {"time/step_s": Mean(step_s), **memory_stats(), **self._stragglers.metrics()}
             self.window.add(own, step)
+            if now > self._vitals_due_at:
+                self._vitals_due_at = now + _VITALS_S
+                self._report_vitals(own)
         merged = self._reducer.merge(self.window.take(), since=self._since, at=now)
         self._since, self._since_step = now, step
         if (straggler := self._stragglers.judge(merged.values, step_s)) and world().is_main:
@@ -95,3 +103,9 @@ class Meter:
     def close(self, exit_code: int) -> None:
         self._stragglers.close()
         self._writer.close(exit_code)
+
+    def _report_vitals(self, own: Mapping[str, Any]) -> None:
+        """This rank's own, for `distops status`."""
+        peak = own.get("memory/device_peak_gib")
+        vitals = {"device_gib": peak and peak.value, "waits": self._stragglers.waiting_share}
+        probe.report("vitals", {"vitals": {**vitals, "last_step": self.last_step}})

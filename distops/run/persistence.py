@@ -36,20 +36,27 @@ class Persistence:
         self._catalog = Catalog(open_storage(location or run_dir.checkpoints))
         self._saver = Saver(backend, self._catalog, *policy, self._on_commit)
         self.saved_step: int | None = None
-        self._began = 0.0
+        self._began = self._blocked_s = 0.0
 
     def save(
         self, step: int, state: Any, metrics: Mapping[str, Any] | None, logged: threading.Event
     ) -> None:
         """`logged` is set once the metrics up to this step are on disk."""
+        called = time.monotonic()
         self._saver.wait()
-        self._began = time.monotonic()
+        self._began, self._blocked_s = time.monotonic(), 0.0
         positions, sources = self._data.capture()
         place = {"seed": self._data.seed, "data_size": self._data.size, "loaders": positions}
         own = {"random": streams.capture(), "sources": sources}
         run = {"place": PerRank(place), "own": PerRank(own)}
         self._saver.save(step, state, metrics, run, after=logged)
+        self.saved_step, self._blocked_s = step, time.monotonic() - called
+
+    def note_foreign(self, step: int, folder: str) -> None:
+        """Collective. Another library has saved this step, in its own format."""
+        self._backend.barrier()
         self.saved_step = step
+        record_event(self._run_dir, "saved", step=step, folder=folder)
 
     def wait(self) -> None:
         self._saver.wait()
@@ -100,4 +107,5 @@ class Persistence:
 
     def _on_commit(self, step: int, folder: str) -> None:
         seconds = round(time.monotonic() - self._began, 3)
-        record_event(self._run_dir, "saved", step=step, folder=folder, seconds=seconds)
+        times = {"seconds": seconds, "blocked_s": round(self._blocked_s, 4) or seconds}
+        record_event(self._run_dir, "saved", step=step, folder=folder, **times)

@@ -20,6 +20,7 @@ from distops.metrics.values import Max
 from distops.run.cadence import Cadence
 from distops.run.data import Data
 from distops.run.feed import Feed
+from distops.run.journal import record_event
 from distops.run.meter import Meter
 from distops.run.persistence import Persistence
 
@@ -131,7 +132,8 @@ class Run:
         self._is_in_loop = True
         self._cadence.forget_pace()
         try:
-            self._meter.begin_loop(self._step, feed.last_step)
+            self._expect(feed.last_step)
+            self._meter.begin_loop(self._step)
             with contextlib.closing(iter(feed)) as items:
                 fetch = streams.next_before_reseeding if self._is_seeded else _next_or_none
                 while fetched := fetch(items):
@@ -150,7 +152,7 @@ class Run:
             raise DistopsError("run.steps() advances by itself: leave run.advance() out of it.")
         number = self._step + 1 if step is None else positive("step", step)
         if not self._is_step_open:
-            self._meter.begin_loop(number - 1, None)
+            self._meter.begin_loop(number - 1)
         self._end_step()
         self._begin_step(number, is_last=False)
 
@@ -217,6 +219,17 @@ class Run:
         else:
             self._abandon(probe.describe(error)["code"])
 
+    def _expect(self, last_step: int | None) -> None:
+        self._meter.last_step = last_step
+
+    def _note_foreign_save(self, folder: str) -> None:
+        """Collective, for an integration. Ends the run if the job was told to stop."""
+        self._meter.secure(self._step)
+        self._persistence.note_foreign(self._step, folder)
+        if self._cadence.stop_signal:
+            with self:
+                self._end_step()
+
     def _begin_step(self, step: int, *, is_last: bool) -> None:
         self._check_open()
         self._should_save = self._cadence.is_save_due(step) or is_last
@@ -251,6 +264,8 @@ class Run:
         self._is_closed = True
         self._meter.close(exit_code)
         self._persistence.release()
+        if self._directory.is_ours:  # Else the launcher keeps the record.
+            record_event(self._directory, "attempt_ended", exit_code=exit_code)
         self._directory.release()
         if not self._cadence.stop_signal:  # Or a repeated signal would spoil the exit code.
             self._cadence.close()

@@ -18,6 +18,7 @@ from distops.core.settings import to_settings
 from distops.determinism.seeds import check_seed, seed_everything, use_deterministic_kernels
 from distops.run.cadence import Cadence, parse_save_every
 from distops.run.data import Data
+from distops.run.journal import record_event
 from distops.run.meter import Meter
 from distops.run.persistence import Persistence
 from distops.run.run import Parts, Run
@@ -84,6 +85,7 @@ def _open_directory(backend: Backend, named: StrPath | None) -> RunDir:
         claimed.append(RunDir.make(named, sys.argv[0], claim=True))
         place = world()
         write_record(claimed[0], sys.argv, backend=backend.name, size=place.size, nodes=place.nodes)
+        record_event(claimed[0], "attempt_started", ranks=place.size, nodes=place.nodes)
         return str(claimed[0].path)
 
     path = decide_on_main(backend, claim)

@@ -61,6 +61,10 @@ class StragglerWatch:
                 target=self._sample, args=trainer, name="distops-waits", daemon=True
             ).start()
 
+    @property
+    def waiting_share(self) -> float | None:
+        return self._waits / self._samples if self._samples >= _MIN_SAMPLES / 2 else None
+
     def metrics(self) -> dict[str, Any]:
         """They ride along with the run's metrics, at no collective of their own."""
         if len(self._hosts) == 1:

@@ -1,0 +1,67 @@
+"""`distops logs`"""
+
+import argparse
+import logging
+import re
+import time
+
+from distops.cli import parsing
+from distops.cli.tables import paint, print_warnings, printable
+from distops.core.errors import DistopsError
+from distops.core.spans import describe_ranks
+from distops.insight.loglines import Line
+from distops.insight.logs import logged_ranks, read_logs
+from distops.insight.records import Records
+
+_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+_COLOURS = {logging.WARNING: "yellow", logging.ERROR: "red", logging.CRITICAL: "red"}
+_STYLES = re.compile(r"\x1b\[[0-9;]*[mK]")
+
+
+def main(words: list[str]) -> int:
+    parser = parsing.run_parser(
+        "logs",
+        "Show the ranks' logs merged by time. Equal lines from many ranks are shown once.",
+        "--level warning --rank 0,2-3 --follow",
+    )
+    parser.add_argument("--rank", type=parsing.rank_list, metavar="RANKS", help="such as 0,2-3")
+    parser.add_argument(
+        "--level", type=str.upper, choices=_LEVELS, default="DEBUG", help="and above"
+    )
+    parser.add_argument("--attempt", type=parsing.count, metavar="N", help="from 0")
+    parser.add_argument("--grep", type=_pattern, metavar="REGEX")
+    parser.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
+    arguments = parser.parse_args(words)
+    records, level = Records(arguments.run), logging.getLevelNamesMapping()[arguments.level]
+    known = logged_ranks(records)
+    if not (arguments.follow or set(known) & set(arguments.rank or known)):
+        there = f"only {describe_ranks(known)}" if known else "no logs"
+        raise DistopsError(
+            f"{arguments.run} has {there}: check --rank, or look on the other nodes."
+        )
+
+    def is_wanted(line: Line) -> bool:
+        is_in_scope = line.level >= level and arguments.attempt in (None, line.attempt)
+        return is_in_scope and (arguments.grep is None or bool(arguments.grep.search(line.text)))
+
+    heading = None
+    for line, ranks in read_logs(records, arguments.rank, is_wanted, follow=arguments.follow):
+        day, clock = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(line.time)).split()
+        if heading != (heading := (line.attempt, day)):
+            print(paint(f"=== attempt {line.attempt}{f', {day}' if line.time else ''} ===", "cyan"))
+        text = paint(printable(_STYLES.sub("", line.text)), _COLOURS.get(line.level))
+        print(
+            f"{clock if line.time else '--:--:--'} [{describe_ranks(ranks)}] {text}",
+            flush=arguments.follow,
+        )
+    print_warnings(records.warnings)
+    return 0
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a regular expression ({error})"
+        ) from None

@@ -1,0 +1,35 @@
+"""`distops report`"""
+
+from pathlib import Path
+
+from distops.cli import parsing
+from distops.cli.tables import print_warnings
+from distops.cli.writing import replacing
+from distops.core.errors import DistopsError
+from distops.core.extras import check_installed
+from distops.core.rundir import shown
+from distops.insight.records import Records
+
+
+def main(words: list[str]) -> int:
+    parser = parsing.run_parser(
+        "report", "Write one HTML page about a run, and a summary PNG beside it.", "-o run.html"
+    )
+    parser.add_argument("-o", "--output", type=Path, help="default: report.html in the run")
+    arguments = parser.parse_args(words)
+    records = Records(arguments.run)
+    page = arguments.output or records.dir.path / "report.html"
+    page = page / "report.html" if page.is_dir() else page
+    if (picture := page.with_suffix(".png")) == page:
+        raise DistopsError(f"{page} would be both the page and the picture: name an .html file.")
+    for package in ("jinja2", "matplotlib"):
+        check_installed(package, "a report")
+    from distops.insight.report import Report
+
+    report = Report(records)
+    for path, render in ((page, report.page), (picture, report.picture)):
+        with replacing(path) as file:
+            file.write(render())
+        print(shown(path))
+    print_warnings(records.warnings)
+    return 0

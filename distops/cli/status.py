@@ -1,0 +1,51 @@
+"""`distops status`"""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import msgspec
+
+from distops.cli import parsing
+from distops.cli.tables import paint, print_table, print_warnings, printable
+from distops.core.rundir import FORMAT, shown
+from distops.insight import summary
+from distops.insight.records import Records
+from distops.insight.status import Status, read_status
+
+_COLOURS = {"running": "green", "finished": "green", "failed": "red", "lost": "red"}
+_PERIOD_S = 2.0
+
+
+def main(words: list[str]) -> int:
+    parser = parsing.run_parser(
+        "status", "Show what a run is doing, or how it ended.", "runs/latest --watch"
+    )
+    parser.add_argument("--watch", action="store_true", help="show it again until the job ends")
+    parser.add_argument("--json", action="store_true", help="one object a line, with every rank")
+    arguments = parser.parse_args(words)
+    path = Records(arguments.run).dir.path  # runs/latest may move on meanwhile.
+    while True:
+        status = read_status(Records(path))
+        if arguments.json:
+            print(json.dumps({"format": FORMAT, **msgspec.to_builtins(status)}))
+        else:
+            if arguments.watch:
+                print("\x1b[H\x1b[J" if sys.stdout.isatty() else "\n", end="")
+            _print(status)
+        sys.stdout.flush()
+        if not (arguments.watch and status.is_live):
+            return 0
+        time.sleep(_PERIOD_S)
+
+
+def _print(status: Status) -> None:
+    for name, text in (("run", shown(Path(status.run_dir))), *summary.describe(status)):
+        colour = _COLOURS.get(status.state, "yellow") if name == "state" else None
+        print(f"{name:<11}", paint(printable(text), colour))
+    if status.ranks:
+        print()
+        table = summary.tabulate(status.ranks)
+        print_table(table, ["red" if cells[-1] else None for cells in table])
+    print_warnings(status.warnings)

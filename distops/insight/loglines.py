@@ -1,0 +1,117 @@
+"""One rank's log as lines, each with its time, attempt and level. It keeps no file open."""
+
+import functools
+import logging
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from distops.core import logtimes
+from distops.insight.records import Records
+
+_MAX_LINE_BYTES = 1 << 20
+_HEADING = re.compile(
+    r"=== attempt (\d{1,9}): rank \d+ on .*, (\d{4}-\d\d-\d\d \d\d:\d\d:\d\d \S+) ==="
+)
+_STAMP = re.compile(r"(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d),(\d{3}) ")
+# Python's loggers, its warnings and tracebacks, and the C++ loggers of torch and XLA.
+_LEVEL = re.compile(
+    r"\b(?:(?P<DEBUG>DEBUG)|(?P<INFO>INFO)|(?P<WARNING>WARN(?:ING)?\b|\w*Warning:|W\d{4} )"
+    r"|(?P<ERROR>ERROR\b|\w*(?:Error|Exception)(?::|$)|E\d{4} |Traceback \(|Fatal Python)"
+    r"|(?P<CRITICAL>CRITICAL|FATAL|F\d{4} ))"
+)
+_LEVELS = logging.getLevelNamesMapping()
+_TORCH_PREFIX = re.compile(r"\[rank\d+\]: ?")
+
+
+class Line(NamedTuple):
+    time: float
+    rank: int
+    attempt: int
+    level: int
+    text: str  # Without its own time and rank, so that equal lines of many ranks are equal.
+
+
+class LogReader:
+    def __init__(self, records: Records, rank: int, block_bytes: int) -> None:
+        self._records, self._rank, self._block_bytes = records, rank, block_bytes
+        self._path, self._times_path = records.dir.log(rank), records.dir.log_times(rank)
+        self._offset = 0
+        self._time, self._attempt, self._level = 0.0, 0, logging.INFO
+        self._marks: list[tuple[int, float]] = []  # The next ones, last first.
+        self._marks_offset = len(logtimes.HEADER)
+        self._has_marks = False
+        self._may_have_marks = True
+
+    def read(self, *, is_final: bool) -> Iterator[Line]:
+        """The lines that have come since the last call. Unless `is_final`, only whole ones."""
+        header = self._read(self._times_path, 0, len(logtimes.HEADER))
+        self._has_marks = self._may_have_marks = header == logtimes.HEADER
+        size = self._block_bytes
+        while data := self._read(self._path, self._offset, size):
+            end = data.rfind(b"\n") + 1
+            if not end and len(data) == size < _MAX_LINE_BYTES:
+                size *= 4
+                continue
+            if not (end or is_final or len(data) == size):
+                return
+            for raw in data[: end - 1 if end else None].split(b"\n"):
+                if line := self._parse(raw):
+                    yield line
+                self._offset += len(raw) + bool(end)
+            size = self._block_bytes
+
+    def _parse(self, raw: bytes) -> Line | None:
+        text = raw.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")
+        self._follow_marks()
+        if heading := _HEADING.fullmatch(text):
+            self._attempt = int(heading[1])
+            self._note_time(heading[2], 0)
+            return None
+        if prefix := _TORCH_PREFIX.match(text):
+            text = text[prefix.end() :]
+        if stamp := _STAMP.match(text):
+            text = text[stamp.end() :]
+            self._note_time(stamp[1], int(stamp[2]))
+        if text[:1].strip():  # An indented line goes on from the one above.
+            found = _LEVEL.search(text, 0, 200)
+            self._level = _LEVELS[found.lastgroup or ""] if found else logging.INFO
+        return Line(self._time, self._rank, self._attempt, self._level, text)
+
+    def _follow_marks(self) -> None:
+        while self._may_have_marks:
+            if not self._marks:
+                data = self._read(self._times_path, self._marks_offset, self._block_bytes // 8)
+                data = data[: len(data) - len(data) % logtimes.MARK.size]
+                self._marks = list(logtimes.MARK.iter_unpack(data))[::-1]
+                self._marks_offset += len(data)
+                self._may_have_marks = bool(data)
+            elif self._marks[-1][0] > self._offset:
+                return
+            elif self._time < (at := self._marks.pop()[1]) < 1e11:
+                self._time = at
+
+    def _note_time(self, stamp: str, milliseconds: int) -> None:
+        """For a log that no supervisor wrote."""
+        if not self._has_marks:
+            self._time = max(self._time, _to_seconds(stamp) + milliseconds / 1000)
+
+    def _read(self, path: Path, offset: int, size: int) -> bytes:
+        try:
+            with path.open("rb", buffering=0) as file:
+                file.seek(offset)
+                return file.read(size)
+        except OSError as error:
+            if not isinstance(error, FileNotFoundError):
+                self._records.warn(path, error.strerror)
+            return b""
+
+
+@functools.lru_cache(maxsize=64)
+def _to_seconds(stamp: str) -> float:
+    try:
+        return time.mktime(time.strptime(stamp[:19], "%Y-%m-%d %H:%M:%S"))
+    except (ValueError, OverflowError):
+        return 0.0  # It only looks like a time.

@@ -1,0 +1,1 @@
+"""For loops that other libraries own: one module for each library."""

@@ -1,0 +1,58 @@
+"""Lightning and Fabric: `Trainer(logger=DistopsLogger())`, `Fabric(loggers=DistopsLogger())`."""
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+from distops.core import frameworks, separate_jobs
+from distops.core.errors import DistopsError
+from distops.core.ranks import world
+from distops.core.rundir import StrPath
+from distops.integrations.sink import Sink
+from distops.trackers.writer import Trackers
+
+if find_spec("lightning"):
+    from lightning.pytorch.loggers import Logger
+else:
+    from pytorch_lightning.loggers import Logger
+
+
+class DistopsLogger(Logger):  # type: ignore[misc]
+    """Writes the main rank's metrics and hyperparameters to the run directory and trackers."""
+
+    def __init__(
+        self, run_dir: StrPath | None = None, *, trackers: Trackers = ("tensorboard",)
+    ) -> None:
+        super().__init__()
+        self._sink = Sink(run_dir, trackers)
+
+    @property
+    def name(self) -> str:
+        return "lightning"
+
+    @property
+    def version(self) -> str:
+        """Empty, so that Lightning's checkpoints go to `<run>/lightning/checkpoints`."""
+        return ""
+
+    @property
+    def save_dir(self) -> str | None:
+        return str(self._sink.directory) if _is_main() else None
+
+    def log_hyperparams(self, params: Any, *_: Any, **__: Any) -> None:
+        if _is_main():
+            self._sink.configure(params)
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        if (size := world().size) > 1 and frameworks.torch_group() is None:
+            raise DistopsError(separate_jobs.describe(size, "Lightning", separate_jobs.LIGHTNING))
+        if _is_main():
+            self._sink.log(metrics, step)
+
+    def finalize(self, status: str) -> None:
+        """Called after each of fit, validate and test, so the trackers stay open until the exit."""
+        self._sink.flush()
+
+
+def _is_main() -> bool:
+    return world().is_main

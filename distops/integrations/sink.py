@@ -1,0 +1,46 @@
+"""A Writer for a library that logs on the main rank alone, and may give the config first."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from distops.core import probe
+from distops.core.rundir import RunDir, StrPath
+from distops.core.settings import to_settings
+from distops.run.settings import record_config
+from distops.trackers.writer import Trackers, Writer, make_trackers
+
+
+class Sink:
+    def __init__(self, run_dir: StrPath | None, trackers: Trackers) -> None:
+        self._named, self._trackers = run_dir, make_trackers(trackers)
+        self._config: dict[str, Any] = {}
+        self._writer: Writer | None = None
+        self._step = -1
+
+    @property
+    def directory(self) -> Path:
+        self._named = RunDir.make(self._named, sys.argv[0]).path
+        return self._named
+
+    def configure(self, config: Any) -> None:
+        self._config |= to_settings(config)
+        record_config(RunDir(self.directory), self._config)
+
+    def log(self, metrics: Mapping[str, Any], step: int | None) -> None:
+        is_first, self._step = self._step < 0, self._step + 1 if step is None else step
+        if self._writer is None:
+            self._writer = Writer(self.directory, trackers=self._trackers, config=self._config)
+        if is_first and self._step > 0:  # An evaluation alone logs step 0, and replaces nothing.
+            self._writer.rewind(self._step - 1)
+        self._writer.log(metrics, self._step)
+
+    def flush(self) -> None:
+        if self._writer is not None:
+            self._writer.flush()
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close(probe.exit_code())
+            self._writer = None

@@ -1,0 +1,116 @@
+"""Transformers: `Trainer(callbacks=[DistopsCallback()])`, and `last_checkpoint` to resume from."""
+
+import json
+import os
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from transformers import TrainerCallback
+
+from distops.core import separate_jobs, variables
+from distops.core.errors import DistopsError
+from distops.core.logs import get_logger
+from distops.core.ranks import world
+from distops.core.rundir import StrPath
+from distops.integrations.sink import Sink
+from distops.run.run import Run
+from distops.run.start import init
+from distops.trackers.writer import Trackers, make_trackers
+
+_OUR_KEY = "distops"  # In `trainer_state.json`, among the states of the callbacks.
+_WEIGHTS = ("*.safetensors", "*model*.bin", "pytorch_model_fsdp*", "global_step*")
+
+
+class DistopsCallback(TrainerCallback):  # type: ignore[misc]
+    """Metrics, the worst rank's memory, progress, and a save with exit code 75 on preemption.
+
+    `run_dir` is by default the launcher's, else `distops/` in the Trainer's `output_dir`.
+    """
+
+    def __init__(
+        self, run_dir: StrPath | None = None, *, trackers: Trackers = ("tensorboard",)
+    ) -> None:
+        self._named, self._trackers = run_dir, make_trackers(trackers)
+        self._run: Run | None = None
+        self._after_training: Sink | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        if args.world_size < (size := world().size):
+            raise DistopsError(separate_jobs.describe(size, "Trainer", separate_jobs.ACCELERATE))
+        if self._after_training:
+            self._after_training.close()
+        every = int(state.logging_steps) if args.logging_strategy == "steps" else 0
+        options = {"config": args.to_dict(), "trackers": self._trackers, "log_every": every or 10}
+        self._run = run = init("torch", run_dir=self._directory(args), **options)
+        run.log_model(others["model"])
+        run._expect(state.max_steps)
+        state.stateful_callbacks[_OUR_KEY] = {"ranks": 0 if args.save_only_model else size}
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._run:
+            self._run.advance(state.global_step + 1)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._run and self._run.should_save:
+            control.should_save, control.should_evaluate = True, False
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._run:
+            self._run._note_foreign_save(f"{args.output_dir}/checkpoint-{state.global_step}")
+
+    def on_log(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        metrics = {
+            re.sub(r"^(eval|test|train)_", r"\1/", name): value
+            for name, value in (others.get("logs") or {}).items()
+            if isinstance(value, int | float | str)
+        }
+        if self._run:
+            self._run.log(metrics)
+        elif world().is_main:
+            self._after_training = self._after_training or Sink(
+                self._directory(args), self._trackers
+            )
+            self._after_training.log(metrics, state.global_step)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        run, self._run = self._run, None
+        if run:
+            run.close()
+
+    def _directory(self, args: Any) -> StrPath:
+        return self._named or os.environ.get(variables.RUN_DIR) or f"{args.output_dir}/distops"
+
+
+def last_checkpoint(directory: StrPath) -> str | None:
+    """Local. The newest complete checkpoint in a Trainer's `output_dir`, or None if it has none."""
+    names = os.listdir(directory) if os.path.isdir(directory) else []
+    steps = {int(m[1]): name for name in names if (m := re.fullmatch(r"checkpoint-(\d+)", name))}
+    for step in sorted(steps, reverse=True):
+        folder = Path(directory, steps[step])
+        try:
+            _check(folder)
+        except (OSError, ValueError, SafetensorError, zipfile.BadZipFile) as error:
+            if world().is_main:
+                get_logger("distops").warning("skipping the incomplete %s: %s", folder, error)
+        else:
+            return str(folder)
+    return None
+
+
+def _check(folder: Path) -> None:
+    """The main rank writes the state last, but the others may not be through by then."""
+    state = json.loads((folder / "trainer_state.json").read_bytes())
+    ranks = state.get("stateful_callbacks", {}).get(_OUR_KEY, {}).get("ranks", 0)
+    if (found := len(list(folder.glob("rng_state*.pth")))) < ranks:
+        raise ValueError(f"it has the random state of {found} of {ranks} ranks")
+    if not any(any(folder.glob(pattern)) for pattern in _WEIGHTS):
+        raise ValueError("it has no weights")
+    for path in folder.iterdir():
+        if path.suffix == ".safetensors":
+            with safe_open(path, "numpy"):  # This compares its header with its size.
+                continue
+        if path.suffix in (".pt", ".pth", ".bin"):
+            zipfile.ZipFile(path).close()  # torch.save writes the table of contents last.

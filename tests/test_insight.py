@@ -1,0 +1,296 @@
+"""status, logs, report and bundle, on real run directories."""
+
+import json
+import os
+import pty
+import random
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import zipfile
+
+import numpy as np
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jobs import ROOT, WORKERS, Jobs, wait_for
+from PIL import Image
+
+import distops
+from distops.cli import main as cli
+from distops.insight import summary, timeline
+from distops.insight.curves import POINTS, Metrics
+from distops.insight.loglines import Line
+from distops.insight.logs import fold
+from distops.insight.records import Event, Records, Verdict
+from distops.insight.status import read_status
+
+# As if no framework were installed.
+BARE = "import sys; sys.modules.update(torch=None, jax=None); from distops.cli.main import main; main()"
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    jobs = Jobs(tmp_path_factory.mktemp("finished"))
+    script = (WORKERS / "shows_everything.py", "from-the-shell")
+    return jobs.launch("-n", 2, "--max-restarts", 1, "--preload", "torch", *script).ends_with(0)
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*words, code=0):
+        assert cli._run([str(word) for word in words]) == code
+        return "".join(capsys.readouterr())
+
+    return run
+
+
+def test_a_live_job_shows_its_odd_rank_and_a_dead_launcher_is_not_running(jobs, command):
+    script = jobs.script("""
+        import os, time, distops
+        os.environ["WORLD_SIZE"], os.environ["RANK"] = "1", "0"  # Steps, without a framework.
+        with distops.init(trackers=(), log_every=10**9) as run:
+            for step in run.steps(until=10**6):
+                time.sleep(0.01)
+    """)
+    job = jobs.launch("-n", 3, script)
+
+    def status():
+        return json.loads(command("status", job.run_dir, "--json"))
+
+    wait_for(
+        lambda: (
+            job.run_dir.exists() and all(r["step_s"] for r in status()["ranks"] or [{"step_s": 0}])
+        )
+    )
+    live = status()
+    assert (live["state"], live["last_step"]) == ("running", 10**6)
+    assert live["left_s"] == pytest.approx((10**6 - live["step"]) / live["steps_per_s"])
+    watch = jobs.start("distops", "status", "--watch")
+    os.kill(live["ranks"][1]["pid"], signal.SIGSTOP)
+    wait_for(lambda: re.search(r"\n1 .*<- stopped by a signal, behind\n", watch.output))
+    (supervisor,) = psutil.Process(job.process.pid).children()
+    supervisor.kill()
+    job.ends_with(137)
+    assert "lost: its launcher died" in watch.ends_with(0).output
+
+
+def test_the_status_of_a_finished_run_needs_no_framework(jobs, finished):
+    output = jobs.start(sys.executable, "-c", BARE, "status", finished.run_dir).ends_with(0).output
+    assert "finished, step 60 of 60, attempt 1" in output
+    assert re.search(r"checkpoint +step 60, .* ago", output)
+    assert "\x1b" not in output
+
+
+def test_a_large_job_is_folded(tmp_path):
+    (tmp_path / "status").mkdir()
+    (tmp_path / "logs").mkdir()
+    rows = [
+        {
+            "rank": n,
+            "pid": 1,
+            "state": "ended",
+            "seen_at": 0,
+            "step": 9,
+            "host_gib": 9 if n == 700 else 2,
+        }
+        for n in range(1024)
+    ]
+    (tmp_path / "status/a.json").write_text(
+        json.dumps({"time": 0, "attempt": 0, "host": "n", "ranks": rows})
+    )
+    table = summary.tabulate(read_status(Records(tmp_path)).ranks)
+    assert [(row[0], row[-1]) for row in table[1:]] == [
+        ("700", "<- host memory"),
+        ("0-699, 701-1023", ""),
+    ]
+
+
+def test_logs_are_merged_folded_filtered_and_followed(jobs, command):
+    script = jobs.script("""
+        import os, time, distops
+        rank, log = distops.world().rank, distops.get_logger()
+        log.info("same on all")
+        for turn in (2, 0, 1):  # Each waits for the one before it.
+            if turn == rank:
+                time.sleep(0.1)
+                log.warning("turn of %d\\n  goes on \\x1b]0;title\\a", rank)
+                open(f"done-{rank}", "w")
+            while not os.path.exists(f"done-{turn}"):
+                time.sleep(0.01)
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+        print("the end", end="")
+    """)
+    job = jobs.launch("-n", 3, script)
+    wait_for((jobs.folder / "done-1").exists)
+    follower = jobs.start("distops", "logs", "--follow")
+    follower.wait_for_output("turn of 1")
+    (jobs.folder / "go").touch()
+    job.ends_with(0)
+    assert "the end" in follower.ends_with(0).output
+
+    def logs(*flags):
+        return re.findall(r"^\d\d:\d\d:\d\d (.*)", command("logs", job.run_dir, *flags), re.M)
+
+    assert logs("--grep", "same|turn") == [
+        "[ranks 0-2] INFO main: same on all",
+        *(f"[rank {n}] WARNING main: turn of {n}" for n in (2, 0, 1)),
+    ]
+    assert logs("--level", "warning", "--rank", 1)[1:] == ["[rank 1]   goes on \\x1b]0;title\\x07"]
+    assert logs("--attempt", 1) == []
+    assert "only ranks 0-2" in command("logs", job.run_dir, "--rank", 7, code=2)
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.sampled_from("abc"), st.floats(0, 2))))
+def test_folding_loses_no_line_and_keeps_each_ranks_order(entries):
+    times = np.cumsum([gap for *_, gap in entries])
+    folded = list(
+        fold(Line(at, rank, 0, 0, text) for (rank, text, _), at in zip(entries, times, strict=True))
+    )
+    for rank in range(3):
+        shown = [line.text for line, ranks in folded for each in ranks if each == rank]
+        assert shown == [text for own, text, _ in entries if own == rank]
+
+
+def test_the_report_opens_in_a_browser_and_text_stays_text(jobs, finished):
+    jobs.start(sys.executable, "-c", BARE, "report", finished.run_dir, "-o", "r.html").ends_with(0)
+    assert Image.open(jobs.folder / "r.png").width > 1000
+    page = (jobs.folder / "r.html").read_text()
+    assert "hunter2" not in page
+    assert not re.search(r'<script|src=x onerror=alert\(1\)>|(src|href)="(?!data:)', page)
+    if (chromium := shutil.which("chromium")) is None:
+        pytest.skip("chromium is not installed")
+    frame = """<iframe src=r.html onload="const page = this.contentDocument; document.body.append(
+        [page.title, ...[...page.images].map(i => i.naturalWidth ? i.alt : 'BROKEN'), page.body.innerText])">
+        </iframe>"""
+    (jobs.folder / "frame.html").write_text(frame)
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--allow-file-access-from-files",
+        "--user-data-dir=profile",
+    ]
+    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", *["--no-sandbox"] * (os.geteuid() == 0)]
+    browser = jobs.start(chromium, *flags, "--dump-dom", f"file://{jobs.folder}/frame.html")
+    assert browser.code == 0
+    wait_for(lambda: not browser.processes())
+    shown = browser.output.partition("</iframe>")[2]
+    assert shown.startswith(
+        f"{finished.run_dir.resolve().name},timeline,where the time went,loss,grad_norm"
+    )
+    for words in (
+        "host memory by rank",
+        "sample, step 60",
+        "at step 35: ValueError: &lt;/pre",
+        "cat\t0.9",
+        "Linear(",
+    ):
+        assert words in shown
+    assert "BROKEN" not in shown
+
+
+def test_a_real_runs_time_is_divided(finished):
+    first, second = timeline.find_attempts(Records(finished.run_dir).events(), (0, None))
+    assert (first.first[1], first.last[1], second.first[1], second.last[1]) in [
+        (1, n, 21, 60) for n in range(35, 42)
+    ]
+    totals = timeline.total_by_use([first, second])
+    assert all(totals.values())
+    assert sum(totals.values()) == pytest.approx(
+        sum(a.ended_at - a.started_at for a in (first, second))
+    )
+
+
+def test_where_the_time_goes():
+    events = [
+        Event(0, "attempt_started"),
+        Event(10, "first_step", step=1),
+        Event(70, "saved", step=60, blocked_s=10),
+        Event(129, "last_step", step=101, at=110),
+        Event(130, "attempt_ended", exit_code=124, verdict=Verdict("hang", "")),
+        Event(500, "attempt_started", 1),
+        Event(505, "first_step", 1, step=61),
+    ]
+    totals = timeline.total_by_use(timeline.find_attempts(events, (600, 150)))
+    assert list(totals.values()) == pytest.approx([54 + 95, 10, 10, 20 + 5, 36])
+
+
+def test_long_curves_keep_their_extremes_and_lose_what_was_rewound(tmp_path):
+    with distops.Writer(tmp_path, trackers=()) as writer:
+        for step in range(1, 90_001):
+            writer.log({"x": -5 if step == 777 else 99 if step > 60_000 else 1}, step)
+        writer.rewind(60_000)
+        writer.log({"x": 2}, 60_001)
+    curve = Metrics(Records(tmp_path)).curves["x"]
+    points = curve.points()
+    assert len(points.steps) <= POINTS
+    assert (points.lows.min(), points.highs.max(), points.counts.sum()) == (-5, 2, 60_001)
+    assert curve.last == (60_001, 2)
+
+
+def test_a_bundle_has_no_checkpoint_and_no_secret(finished, tmp_path, command, monkeypatch):
+    monkeypatch.setenv("SOME_TOKEN", "from-the-shell")
+    command("bundle", finished.run_dir, "-o", tmp_path / "b.zip")
+    with zipfile.ZipFile(tmp_path / "b.zip") as archive:
+        files = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
+    assert {
+        "run.json",
+        "config.json",
+        "verdict.json",
+        "logs/rank-0001.log",
+        "events/node-0000.jsonl",
+    } <= set(files)
+    assert not any("checkpoints" in name or name.startswith(".") for name in files)
+    assert not re.search(b"hunter2|from-the-shell", b"".join(files.values()))
+    assert json.loads(files["verdict.json"])["step"] == 35
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_damaged_files_give_what_can_be_read_and_a_warning(finished, tmp_path, command, seed):
+    run, draw = shutil.copytree(finished.run_dir, tmp_path / "run"), random.Random(seed)
+    for path in sorted(filter(os.path.isfile, run.rglob("*"))):
+        data = path.read_bytes()
+        cut = draw.randrange(len(data) or 1)
+        path.write_bytes(
+            [
+                data[:-9],
+                data[:cut] + draw.randbytes(9) + data[cut:],
+                b"[]\n" + data.replace(b" 0", b' "0"') + b'{"step":{}}\n',
+            ][seed]
+        )
+    for name in ("status", "report"):
+        assert "damaged or half-written" in command(name, run)
+    assert "login" in command("logs", run)
+    assert "files" in command("bundle", run, "-o", tmp_path)
+
+
+def test_the_stored_run_of_format_1_opens(tmp_path, command):
+    run = ROOT / "tests/data/format-1"
+    assert "finished, step 2" in command("status", run)
+    assert "INFO distops: step 2  loss 0.75" in command("logs", run)
+    assert "warning" not in command("report", run, "-o", tmp_path) + command(
+        "bundle", run, "-o", tmp_path
+    )
+    assert "not a run directory" in command("status", tmp_path, code=2)
+
+
+@pytest.mark.parametrize(("no_color", "has_colour"), [("", True), ("1", False)])
+def test_colour_on_a_terminal(finished, no_color, has_colour):
+    screen, terminal = pty.openpty()
+    with open(screen, "rb", buffering=0) as shown, open(terminal):
+        env = {**os.environ, "NO_COLOR": no_color}
+        subprocess.run(
+            ["distops", "status", finished.run_dir], stdout=terminal, env=env, check=True
+        )
+        assert (b"\x1b[" in shown.read(4096)) == has_colour
+
+
+@pytest.mark.parametrize("name", cli._COMMANDS)
+def test_each_help_gives_an_example(name, capsys):
+    with pytest.raises(SystemExit):
+        cli._run([name, "--help"])
+    assert f"example: distops {name}" in capsys.readouterr().out
