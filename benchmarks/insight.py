@@ -1,4 +1,4 @@
-"""`distops status` and `report` on a made-up run that is huge in every way, and on a tenth of it."""
+"""`distops status` and `report` on a made-up run that is huge in every way, and on a tenth."""
 
 import json
 import os

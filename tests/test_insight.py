@@ -29,7 +29,9 @@ from distops.insight.records import Event, Records, Verdict
 from distops.insight.status import read_status
 
 # As if no framework were installed.
-BARE = "import sys; sys.modules.update(torch=None, jax=None); from distops.cli.main import main; main()"
+BARE = (
+    "import sys; sys.modules.update(torch=None, jax=None); import distops.cli.main as m; m.main()"
+)
 
 
 @pytest.fixture(scope="module")
@@ -164,9 +166,9 @@ def test_the_report_opens_in_a_browser_and_text_stays_text(jobs, finished):
     assert not re.search(r'<script|src=x onerror=alert\(1\)>|(src|href)="(?!data:)', page)
     if (chromium := shutil.which("chromium")) is None:
         pytest.skip("chromium is not installed")
-    frame = """<iframe src=r.html onload="const page = this.contentDocument; document.body.append(
-        [page.title, ...[...page.images].map(i => i.naturalWidth ? i.alt : 'BROKEN'), page.body.innerText])">
-        </iframe>"""
+    frame = """<iframe src=r.html onload="const page = this.contentDocument;
+        const images = [...page.images].map(image => image.naturalWidth ? image.alt : 'BROKEN');
+        document.body.append([page.title, ...images, page.body.innerText])"></iframe>"""
     (jobs.folder / "frame.html").write_text(frame)
     flags = [
         "--headless",

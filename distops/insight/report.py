@@ -89,7 +89,7 @@ class Report:
             name: curve
             for name, curve in self._metrics.curves.items()
             if not (name.endswith("_rank") or name.startswith(scores))
-            and len(curve.points().steps) > 1
+            and curve.points().steps[0] < curve.last[0]
         }
         chosen = sorted(curves, key=priority)[:_MAX_CURVES]
         return [(name, functools.partial(charts.draw_curve, curves[name])) for name in chosen]

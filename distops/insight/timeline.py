@@ -72,7 +72,7 @@ def _note(attempt: Attempt, event: Event) -> None:
     if event.event == "first_step":
         attempt.first = attempt.first or (event.time, event.step)
     if (
-        event.event in ("first_step", "saved", "last_step")
+        event.event in ("first_step", "saved", "last_step", "attempt_ended")
         and event.step >= (attempt.last or (0, 0))[1]
     ):
         attempt.last = (event.at or event.time, event.step)
@@ -86,8 +86,10 @@ def _divide(
         return []  # Without steps there is no telling.
     (first_at, first), (last_at, last) = attempt.first, attempt.last
     first_at = min(first_at, end)
-    # A failure costs the time from its last step on, which for a hang is long.
-    last_at = min(max(last_at, first_at), end) if attempt.verdict else end
+    last_at = max(last_at, first_at)
+    if attempt.verdict is None:  # The last step was finished. Else the failure costs all from here.
+        last_at += (last_at - first_at) / (last - first) if last > first else end
+    last_at = min(last_at, end)
     kept = (
         min(max(repeated_from - first, 0) / max(last - first, 1), 1) if repeated_from <= last else 1
     )
@@ -96,6 +98,6 @@ def _divide(
         (RESTARTS if is_restart else STARTUP, start, first_at),
         (USEFUL, first_at, cut),
         (REDONE, cut, last_at),
-        (RESTARTS, last_at, end),
+        (RESTARTS if attempt.verdict else STARTUP, last_at, end),
     ]
     return [span for span in spans if span[2] > span[1]]

@@ -265,7 +265,7 @@ class Run:
         self._meter.close(exit_code)
         self._persistence.release()
         if self._directory.is_ours:  # Else the launcher keeps the record.
-            record_event(self._directory, "attempt_ended", exit_code=exit_code)
+            record_event(self._directory, "attempt_ended", exit_code=exit_code, step=self._step)
         self._directory.release()
         if not self._cadence.stop_signal:  # Or a repeated signal would spoil the exit code.
             self._cadence.close()
