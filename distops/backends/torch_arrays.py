@@ -91,10 +91,16 @@ def plain_name(model: Any, name: str) -> str:
 def device_memory() -> dict[str, int]:
     if not torch.cuda.is_initialized():
         return {}
-    stats = torch.cuda.memory_stats_as_nested_dict()
+    # The allocator's counters need no context, so a script that set no device gets none on GPU 0.
+    by_device = map(torch.cuda.memory_stats_as_nested_dict, range(torch.cuda.device_count()))
+    device, stats = max(
+        enumerate(by_device), key=lambda pair: pair[1]["reserved_bytes"]["all"]["peak"]
+    )
+    if not stats["reserved_bytes"]["all"]["peak"]:
+        return {}
     return {
         "allocated": stats["allocated_bytes"]["all"]["current"],
         "reserved": stats["reserved_bytes"]["all"]["current"],
         "peak": stats["allocated_bytes"]["all"]["peak"],
-        "free": torch.cuda.mem_get_info()[0],
+        "free": torch.cuda.mem_get_info(device)[0],
     }

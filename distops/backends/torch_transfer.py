@@ -43,8 +43,8 @@ def sample(array: Any, limit: int | None) -> np.ndarray:
 
 
 def copier(blocks: Sequence[Any], into: Sequence[np.ndarray], memory: Any) -> Copier:
-    if any(block.is_cuda for block in blocks):
-        _pin(memory)
+    if device := next((block.device for block in blocks if block.is_cuda), None):
+        _pin(memory, device)
     tensors = [_from_numpy(view) for view in into]
     on_host = [block.is_cpu for block in blocks]
     large = [n for n, view in enumerate(into) if on_host[n] and view.nbytes >= _MEMCPY_BYTES]
@@ -125,11 +125,17 @@ def _from_numpy(array: np.ndarray) -> Any:
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
 
 
-def _pin(memory: Any) -> None:
+def _pin(memory: Any, device: Any) -> None:
     """Page-lock the buffer that is written to disk, so that the GPU copies straight into it."""
     if memory in _pinned:
         return
     address, runtime = np.frombuffer(memory, np.uint8).ctypes.data, torch.cuda.cudart()
-    torch.cuda.check_error(runtime.cudaHostRegister(address, len(memory), 1))  # 1: for all GPUs.
+
+    def call(function: Any, *arguments: int) -> None:
+        # A thread that has chosen no device, as the saving one, would make a context on GPU 0.
+        with torch.cuda.device(device):
+            torch.cuda.check_error(function(address, *arguments))
+
+    call(runtime.cudaHostRegister, len(memory), 1)  # 1: for all GPUs.
     _pinned.add(memory)
-    weakref.finalize(memory, runtime.cudaHostUnregister, address).atexit = False
+    weakref.finalize(memory, call, runtime.cudaHostUnregister).atexit = False

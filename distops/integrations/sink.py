@@ -13,11 +13,12 @@ from distops.trackers.writer import Trackers, Writer, make_trackers
 
 
 class Sink:
-    def __init__(self, run_dir: StrPath | None, trackers: Trackers) -> None:
+    def __init__(self, run_dir: StrPath | None, trackers: Trackers, *, after: int = -1) -> None:
+        """With `after`, it adds to a run that has got that far, and replaces none of it."""
         self._named, self._trackers = run_dir, make_trackers(trackers)
         self._config: dict[str, Any] = {}
         self._writer: Writer | None = None
-        self._step = -1
+        self._step = after
 
     @property
     def directory(self) -> Path:

@@ -70,9 +70,9 @@ class DistopsCallback(TrainerCallback):  # type: ignore[misc]
         if self._run:
             self._run.log(metrics)
         elif world().is_main:
-            self._after_training = self._after_training or Sink(
-                self._directory(args), self._trackers
-            )
+            if self._after_training is None:
+                directory = self._directory(args)
+                self._after_training = Sink(directory, self._trackers, after=state.global_step)
             self._after_training.log(metrics, state.global_step)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
