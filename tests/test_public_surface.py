@@ -1,8 +1,12 @@
 """What programs may rely on. Names and flags may be added here, and never changed or removed."""
 
 import inspect
+import re
+
+import pytest
 
 import distops
+from distops.cli import main
 from distops.cli.launch import make_parser
 
 SIGNATURES = """
@@ -27,22 +31,46 @@ Run.steps(self, data=None, *, until=None, epochs=None, accumulate=None)
 Writer(directory=None, *, trackers=('tensorboard',), config=None)
 Writer.close(self, exit_code=0)
 Writer.log(self, metrics, step)
+count_parameters(model)
+get_logger(name=None)
 grad_norm(model_or_grads, *, scaler=None, group=None)
 init(backend=None, *, run_dir=None, seed=None, deterministic=False, config=None, trackers=('tensorboard',), log_every=10, save_every=None, keep=3, best=None, checkpoint_dir=None)
 kill_children(pid=None, *, exclude=(), grace=2.0)
 load(path, target, *, key=None, step='latest', strict=True)
 main_first(*, per_node=False)
 parse_config(*classes, args=None)
+quiet(level=20)
+read_metrics(run_dir)
+reduce(metrics)
 seed_everything(seed, *, stream=None, deterministic=False)
 setup_logging(directory=None, *, level=20)
 teardown(reason=None, *, code=1)
 weight_stats(model, layers='*')
 """  # noqa: E501
 NAMES = """DistopsError Histogram Image Max Min Preempted Rate Sum Text World barrier
-count_parameters get_logger memory_stats quiet read_metrics reduce trackers world"""
+memory_stats trackers world"""
 FLAGS = """-n -m --no-python --backend --run-dir --console-ranks --grace --max-restarts --preload
 --preempt-grace --hang-timeout --hang-warning --startup-timeout --oversubscribe --dry-run --hosts
 --hostfile --ssh --tpu --zone --workdir --env --engine --node-timeout --join-timeout"""
+COMMANDS = {
+    "status": "--watch --json",
+    "logs": "--rank --level --attempt --grep --follow",
+    "stacks": "",
+    "stop": "--now",
+    "report": "-o --output",
+    "bundle": "-o --output",
+    "doctor": "-n --backend --run-dir --hosts --hostfile --tpu",
+    "ckpt ls": "",
+    "ckpt inspect": "--step",
+    "ckpt verify": "--step",
+    "ckpt export": "--step --key",
+    "ckpt import": "",
+}
+
+
+def bare_signature(target):
+    parameters = inspect.signature(target).parameters.values()
+    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
 
 
 def test_signatures_stay_as_they_are():
@@ -50,9 +78,7 @@ def test_signatures_stay_as_they_are():
         name, target = line.partition("(")[0], distops
         for part in name.split("."):
             target = getattr(target, part)
-        parameters = inspect.signature(target).parameters.values()
-        bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
-        assert f"{name}{bare}" == line
+        assert f"{name}{bare_signature(target)}" == line
 
 
 def test_names_and_flags_stay():
@@ -61,3 +87,22 @@ def test_names_and_flags_stay():
     assert set(FLAGS.split()) <= {
         f for action in make_parser()._actions for f in action.option_strings
     }
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_commands_keep_their_flags_and_give_an_example(command, capsys):
+    with pytest.raises(SystemExit):
+        main._run([*command.split(), "--help"])
+    text = capsys.readouterr().out
+    assert set(COMMANDS[command].split()) <= set(re.findall(r"--?[a-z][a-z-]*", text))
+    assert f"example: distops {command}" in text
+
+
+def test_integrations_keep_their_signatures():
+    from distops.integrations.accelerate import DistopsTracker
+    from distops.integrations.lightning import DistopsLogger
+    from distops.integrations.transformers import DistopsCallback, last_checkpoint
+
+    for kind in (DistopsTracker, DistopsLogger, DistopsCallback):
+        assert bare_signature(kind) == "(run_dir=None, *, trackers=('tensorboard',))"
+    assert bare_signature(last_checkpoint) == "(directory)"
