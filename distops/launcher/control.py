@@ -21,9 +21,8 @@ def request(
         raise DistopsError(f"{os.fspath(path)!r} is not a run directory: name the job's.")
     if run_dir.link.exists():
         from distops.launcher.link.card import Visit
-        from distops.launcher.link.messages import Request
 
-        visit = Visit(run_dir, Request(what, now))
+        visit = Visit(run_dir, what, now=now)
         if (answer := visit.answer(_PATIENCE_S)) is not None:
             return answer, visit.exit_code
     deadline = time.monotonic() + _PATIENCE_S

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import time
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from distops.core.errors import DistopsError
 from distops.core.rundir import RunDir
@@ -17,6 +17,7 @@ class Card(NamedTuple):
     address: str
     port: int
     secret: str
+    claim: str  # Node 0's. A killed job leaves its card, and the next may have its port and secret.
 
 
 def write(run_dir: RunDir, card: Card) -> None:
@@ -30,7 +31,7 @@ def write(run_dir: RunDir, card: Card) -> None:
 class Visit:
     """One request to the first node."""
 
-    def __init__(self, run_dir: RunDir, request: said.Request) -> None:
+    def __init__(self, run_dir: RunDir, what: Literal["stacks", "stop"], *, now: bool) -> None:
         try:
             self._card = Card(*json.loads(run_dir.link.read_bytes()))
         except (OSError, ValueError, TypeError) as error:
@@ -39,11 +40,11 @@ class Visit:
             ) from None
         self._loop = Loop()
         self._inbox: list[said.Message] = []
-        address, port, secret = self._card
+        address, port, secret, claim = self._card
         self._wire = Wire.dial(
             address, port, self._loop, secret, lambda _, m: self._inbox.append(m)
         )
-        self._wire.send(request)
+        self._wire.send(said.Request(what, claim, now))
 
     def answer(self, timeout_s: float) -> str | None:
         """None where the job is not running."""

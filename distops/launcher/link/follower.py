@@ -127,7 +127,7 @@ class Follower:
             station.job = station.job._replace(run_id=order.run_id, max_restarts=order.max_restarts)
             ledger.follow(order.run_dir, order.claim)
             if ledger.is_scribe:
-                card.write(ledger.run_dir, card.Card(first, port, station.job.secret))
+                card.write(ledger.run_dir, card.Card(first, port, station.job.secret, order.claim))
                 self._wire.send(said.Unshared(str(ledger.run_dir.logs)))
         ledger.attempt = order.attempt
         seat = Seat(order.first_rank, order.size, first, order.port, network.interface_of(own))

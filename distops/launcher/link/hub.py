@@ -41,6 +41,7 @@ class Hub:
         self._by_wire: dict[Wire, Peer] = {}
         self._visitors: set[Wire] = set()
         self._has_started = False
+        self._claim: str | None = None
         self._clock = Clock()
         where, nodes = (job.local_addr, job.placement.port), job.placement.nodes
         self.door = Door(where, loop, job.secret, self._receive, expected=nodes)
@@ -56,6 +57,7 @@ class Hub:
     def start_attempt(self, ledger: Ledger, port: int, restarts: int) -> Seat:
         job, size, first_rank = self._job, self.size, self._job.ranks
         self._has_started, self.mood, self.has_news = True, Mood(), True
+        self._claim = ledger.address
         shared = (ledger.attempt, restarts, job.max_restarts, job.run_id, str(ledger.run_dir.path))
         for _, peer in sorted(self.peers.items()):
             peer.begin_attempt(first_rank)
@@ -104,6 +106,8 @@ class Hub:
 
     def _greet(self, wire: Wire, message: said.Message) -> None:
         if isinstance(message, said.Request) and wire not in self._visitors:
+            if message.claim != self._claim:
+                raise ValueError("it asks for another job")
             self.door.let_in(wire, self._visitors.discard)
             self._visitors.add(wire)
             request = {"type": message.what, "now": message.now}

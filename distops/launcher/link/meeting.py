@@ -50,7 +50,9 @@ def gather(station: Station, hub: Hub) -> Conclusion | None:
     ledger.attempt = max([ledger.attempt, *(hello.attempt for hello in hellos)])
     ledger.claim(next((hello.run_dir for hello in hellos if hello.run_dir), None))
     if len(hub.peers) == job.placement.nodes - 1:
-        card.write(ledger.run_dir, card.Card(hub.address, hub.door.port, job.secret))
+        card.write(
+            ledger.run_dir, card.Card(hub.address, hub.door.port, job.secret, ledger.address)
+        )
         return None
     first, names = _name_absent(station, hub)
     remedy = (

@@ -134,6 +134,7 @@ class Concluded(_Message):
 
 class Request(_Message):
     what: Literal["stacks", "stop"]
+    claim: str
     now: bool = False
 
 

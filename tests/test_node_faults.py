@@ -1,0 +1,33 @@
+"""Jobs of several supervisors on loopback, at awkward moments."""
+
+import signal
+import time
+
+import psutil
+import pytest
+from jobs import free_port, wait_for
+from test_nodes import IDLE, start_nodes, supervisor_of, verdict_of
+
+import distops
+from distops.launcher.link import messages as said
+from distops.launcher.link.wire import Wire
+from distops.launcher.loop import Loop
+from distops.launcher.node import Cleanup
+from distops.launcher.pulse import Pulse, Suspect
+from distops.launcher.verdict import Ending
+
+FAILED = Pulse(1, 0, 0.0, failed_at=1.0, suspect=Suspect(1.0, True, False), spoke=1, failed=1)
+
+
+def test_the_link_file_of_a_killed_job_does_not_stop_the_next_job_on_that_port(jobs):
+    script, port = jobs.script(IDLE), free_port()
+    old = start_nodes(jobs, "--run-dir", "old", script, port=port)
+    old[1].wait_for_output("] up")
+    supervisor_of(old[0]).kill()
+    old[1].ends_with(1)
+    new = start_nodes(jobs, "--run-dir", "new", script, port=port)
+    new[1].wait_for_output("] up")
+    assert "is not running" in jobs.start("distops", "stop", "old").ends_with(2).output
+    jobs.start("distops", "stop", "new").ends_with(0)
+    for job in new:
+        job.ends_with(143)
