@@ -31,3 +31,26 @@ def test_the_link_file_of_a_killed_job_does_not_stop_the_next_job_on_that_port(j
     jobs.start("distops", "stop", "new").ends_with(0)
     for job in new:
         job.ends_with(143)
+
+
+def test_long_stacks_reach_a_node_with_its_own_disk(jobs):
+    script = jobs.script("""
+        import os, time
+        name = "f" * 300 + os.environ["RANK"]
+        exec(f"def {name}(n): {name}x(n)\\ndef {name}x(n): {name}(n - 1) if n else time.sleep(600)")
+        print("up")
+        globals()[name](9)
+    """)
+    port = free_port()
+    nodes = [
+        start_nodes(jobs, "-n", 3, "--run-dir", f"disk-{n}", script, which=[n], port=port)[0]
+        for n in range(2)
+    ]
+    for job in nodes:
+        job.wait_for_output("] up", 3)
+    stacks = jobs.start("distops", "stacks", "disk-1")
+    wait_for(lambda: stacks.process.poll() is not None, 20)
+    assert len(stacks.ends_with(0).output) > 1 << 14
+    nodes[0].process.terminate()
+    for job in nodes:
+        job.ends_with(143)

@@ -49,7 +49,7 @@ class Visit:
     def answer(self, timeout_s: float) -> str | None:
         """None where the job is not running."""
         deadline = time.monotonic() + timeout_s
-        while not (self._inbox or self._wire.problem):
+        while not (self._inbox[1:] or self._wire.problem):  # The first is a welcome.
             if time.monotonic() > deadline:
                 raise DistopsError(
                     f"node 0 of that job does not answer at {self._card.address}, port "

@@ -110,6 +110,7 @@ class Hub:
                 raise ValueError("it asks for another job")
             self.door.let_in(wire, self._visitors.discard)
             self._visitors.add(wire)
+            wire.send(said.Welcome(self._job.node_timeout_s))  # A first message has to be short.
             request = {"type": message.what, "now": message.now}
             self.requests.append((request, lambda answer: wire.send(said.Reply(answer["text"]))))
         elif not isinstance(message, said.Hello) or wire in self._visitors:
