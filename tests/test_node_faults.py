@@ -54,3 +54,21 @@ def test_long_stacks_reach_a_node_with_its_own_disk(jobs):
     nodes[0].process.terminate()
     for job in nodes:
         job.ends_with(143)
+
+
+def test_a_second_ctrl_c_cuts_the_grace_short_on_every_node(jobs):
+    script = jobs.script("""
+        import signal, time
+        signal.signal(signal.SIGINT, lambda *_: print("not yet"))
+        print("up")
+        time.sleep(600)
+    """)
+    nodes = start_nodes(jobs, "--grace", 40, script)
+    for job in nodes:
+        job.wait_for_output("] up")
+    nodes[0].process.send_signal(signal.SIGINT)
+    nodes[1].wait_for_output("not yet")
+    nodes[0].process.send_signal(signal.SIGINT)
+    wait_for(lambda: nodes[1].process.poll() is not None, 20)
+    for job in nodes:
+        assert "All 2 processes ended" in job.ends_with(130).output

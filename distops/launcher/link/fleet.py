@@ -19,6 +19,7 @@ from distops.launcher.stuck import View
 from distops.launcher.verdict import Ending, Loss
 
 _VIEWS_S = 5.0
+_HURRY_S = 2.0  # After a Ctrl-C, for the other nodes to kill their processes.
 
 
 class Fleet(Node):
@@ -77,9 +78,11 @@ class Fleet(Node):
 
     def end(self, order: Order) -> Cleanup:
         self._hub.tell(said.End(order))
+        self._loop.every(FAST_TICK_S, self._pass_on_ctrl_c)
         own = super().end(order)
         patience_s = 2 * order.grace_s + KILL_WAIT_S + self._timeout_s
         self._insist(lambda peer: peer.cleanup is not None, patience_s)
+        self._loop.cancel(self._pass_on_ctrl_c)
         cleanups = [own, *(peer.cleanup for peer in self._peers if peer.cleanup)]
         processes, leftovers, survivors, steps, have_saved = zip(*cleanups, strict=True)
         return Cleanup(
@@ -96,11 +99,18 @@ class Fleet(Node):
             return super().log_of(rank)
         return f"{peer.hello.host}:{os.path.join(peer.logs, log_name(rank))}"
 
+    def _pass_on_ctrl_c(self) -> None:
+        if signal.SIGINT in self._loop.signals:
+            self._loop.cancel(self._pass_on_ctrl_c)
+            self._hub.tell(said.Hurry())
+
     def _await(self, has_answered: Callable[[Peer], bool], timeout_s: float) -> list[Peer]:
-        """Gives those that have not answered in time, or before a Ctrl-C."""
-        clock, pending = Clock(), self._peers
+        """Gives those that have not answered in time, or soon after a Ctrl-C."""
+        clock, pending, calm_until = Clock(), self._peers, 0.0
         while pending := [p for p in pending if not (has_answered(p) or p.wire.problem)]:
-            if clock() > timeout_s or (clock() > 1 and signal.SIGINT in self._loop.signals):
+            if signal.SIGINT not in self._loop.signals:
+                calm_until = clock()
+            if clock() > min(timeout_s, calm_until + _HURRY_S):
                 break
             self.wait(FAST_TICK_S)
         return pending

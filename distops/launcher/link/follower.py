@@ -73,6 +73,9 @@ class Follower:
 
     def _receive(self, wire: Wire, message: said.Message) -> None:
         self._heard_at = self._clock()
+        if isinstance(message, said.Hurry):
+            self._loop.signals.append(signal.SIGINT)  # It cuts every wait short.
+            return
         if not isinstance(message, said.Ping):
             self._inbox.append(message)
             return

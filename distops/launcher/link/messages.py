@@ -109,6 +109,10 @@ class End(_Message):
     order: Order
 
 
+class Hurry(_Message):
+    """Ctrl-C came while the attempt was ending, so no grace is left."""
+
+
 class Concluded(_Message):
     goes_on: bool
     conclusion: Conclusion
@@ -144,7 +148,7 @@ class Reply(_Message):
 
 Message = (
     (Hello | Beat | Unshared | Signalled | Leaving | Views | Testimony | Cleaned)
-    | (Welcome | Refusal | Ping | Start | Signal | Ask | End | Concluded)
+    | (Welcome | Refusal | Ping | Start | Signal | Ask | End | Hurry | Concluded)
     | (Request | Reply)
 )
 
