@@ -72,3 +72,20 @@ def test_a_second_ctrl_c_cuts_the_grace_short_on_every_node(jobs):
     wait_for(lambda: nodes[1].process.poll() is not None, 20)
     for job in nodes:
         assert "All 2 processes ended" in job.ends_with(130).output
+
+
+def test_a_node_that_sleeps_through_the_start_ends_with_a_verdict(jobs):
+    script, port = jobs.script(IDLE), free_port()
+    flags = ("--node-timeout", 4, script)
+    first, second = start_nodes(jobs, *flags, nodes=3, which=[0, 1], port=port)
+    wait_for(lambda: psutil.Process(second.process.pid).children())
+    wait_for(
+        lambda: [c for c in supervisor_of(second).net_connections() if c.status == "ESTABLISHED"]
+    )
+    time.sleep(0.5)  # For its hello to be answered.
+    supervisor_of(second).suspend()
+    (third,) = start_nodes(jobs, *flags, nodes=3, which=[2], port=port)
+    assert verdict_of(first.ends_with(1)) == verdict_of(third.ends_with(1))
+    supervisor_of(second).resume()
+    assert "Traceback" not in second.ends_with(1).output
+    assert verdict_of(second).startswith("root cause: node ")

@@ -121,7 +121,11 @@ class Follower:
 
     def _start(self, order: said.Start) -> None:
         station, ledger = self._station, self._station.ledger
-        first, port = self._wire.socket.getpeername()[:2]
+        try:
+            first, port = self._wire.socket.getpeername()[:2]
+        except OSError:  # Node 0 gave up on this one while it was stalled.
+            self._wire.close("its connection was closed")
+            return
         own = station.job.local_addr or self._wire.socket.getsockname()[0]
         if network.is_loopback(first):  # The same machine, which others may reach otherwise.
             first = own = order.address
