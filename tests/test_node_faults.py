@@ -89,3 +89,41 @@ def test_a_node_that_sleeps_through_the_start_ends_with_a_verdict(jobs):
     supervisor_of(second).resume()
     assert "Traceback" not in second.ends_with(1).output
     assert verdict_of(second).startswith("root cause: node ")
+
+
+@pytest.mark.parametrize(
+    ("news", "ending"),
+    [
+        (said.Signalled(200), None),
+        (said.Beat(0.0, Pulse(1, 1, 0.0, stop_request=(1, -5))), None),
+        (said.Beat(0.0, FAILED._replace(ranks=-1)), None),
+        (said.Beat(0.0, FAILED), None),
+        (said.Beat(0.0, FAILED), Ending(1, "signal", 5, 0.0)),
+        (said.Beat(0.0, FAILED), Ending(1, "exit", 256, 0.0)),
+        (said.Beat(0.0, FAILED), Ending(1, "exit", 1 << 70, 0.0)),
+    ],
+)
+def test_a_node_that_talks_nonsense_is_lost(jobs, news, ending):
+    port, loop = free_port(), Loop()
+    (first,) = start_nodes(jobs, jobs.script(IDLE), which=[0], port=port)
+    answers = {
+        said.Start: news,
+        said.Ask: said.Testimony(0.0, [ending] if ending else []),
+        said.End: said.Cleaned(Cleanup(1, 0, (), 0, False)),
+    }
+
+    def answer(wire, message):
+        if isinstance(message, said.Concluded):
+            wire.close()
+        elif type(message) in answers:
+            wire.send(answers[type(message)])
+
+    wire = None
+    while first.process.poll() is None:
+        if wire is None or wire.problem == "Connection refused":
+            wire = Wire.dial("127.0.0.1", port, loop, "open sesame/", answer)
+            wire.send(said.Hello(distops.__version__, 1, 2, 1, "odd", 1, None, 0))
+        loop.wait(0.05)
+        time.sleep(0.01)
+    wire.close()
+    assert verdict_of(first.ends_with(1)).startswith("root cause: node 1 (odd) was lost: it sent")

@@ -97,12 +97,12 @@ class Hub:
             self._greet(wire, message)
             return
         peer.heard_at = self._clock()
+        if isinstance(message, said.Leaving):
+            self.lose(peer.hello.node, peer.hello.host, message.reason, time.monotonic())
+            return
+        self.has_news |= peer.receive(message, self.mood)
         if isinstance(message, said.Signalled):
             self.signals.append((message.signal, f"the launcher on {peer.hello.host}"))
-        elif isinstance(message, said.Leaving):
-            self.lose(peer.hello.node, peer.hello.host, message.reason, time.monotonic())
-        else:
-            self.has_news |= peer.receive(message, self.mood)
 
     def _greet(self, wire: Wire, message: said.Message) -> None:
         if isinstance(message, said.Request) and wire not in self._visitors:

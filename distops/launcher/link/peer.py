@@ -1,13 +1,17 @@
 """What the first node knows about one other. Its times are moved to the first node's clock."""
 
+import signal
 import time
 
 from distops.launcher.link import messages as said
 from distops.launcher.link.wire import Wire
 from distops.launcher.node import Cleanup, Mood
+from distops.launcher.notice import REGROUP
 from distops.launcher.pulse import Pulse
 from distops.launcher.stuck import View
 from distops.launcher.verdict import Ending
+
+_SIGNALS = frozenset(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
 
 
 class Peer:
@@ -25,11 +29,13 @@ class Peer:
         self.cleanup: Cleanup | None = None
 
     def receive(self, message: said.Message, mood: Mood) -> bool:
-        """Whether it brings news. Raises ValueError where it speaks for ranks that it has not."""
+        """Whether it brings news. Raises ValueError for what cannot be true of its ranks."""
         match message:
             case said.Beat(now, pulse):
                 if pulse is None:
                     return False
+                if not self._is_possible(pulse):
+                    raise ValueError("its pulse is not that of its ranks")
                 before, self.pulse = self.pulse, pulse.shifted(time.monotonic() - now)
                 is_gone = mood.is_anyone_gone
                 return before.news(is_anyone_gone=is_gone) != pulse.news(is_anyone_gone=is_gone)
@@ -41,8 +47,15 @@ class Peer:
             case said.Testimony(now, endings):
                 if not all(ending.rank in self.ranks for ending in endings):
                     raise ValueError("it testifies for another node's rank")
+                if not all(map(_has_a_real_code, endings)):
+                    raise ValueError("no process ends with such a code")
+                if self.pulse.failed_at is not None and not endings:
+                    raise ValueError("it told of a failure, and names no rank")
                 shift_s = time.monotonic() - now
                 self.endings = [ending._replace(at=ending.at + shift_s) for ending in endings]
+            case said.Signalled(signum):
+                if signum not in _SIGNALS and signum != REGROUP:
+                    raise ValueError(f"no launcher receives signal {signum}")
             case said.Cleaned(cleanup):
                 self.cleanup = cleanup
             case said.Unshared(logs):
@@ -50,3 +63,17 @@ class Peer:
             case _:
                 raise ValueError(f"a node does not send {type(message).__name__}")
         return True
+
+    def _is_possible(self, pulse: Pulse) -> bool:
+        counts = (pulse.alive, pulse.spoke, pulse.failed)
+        return (
+            pulse.ranks == len(self.ranks)
+            and all(0 <= count <= pulse.ranks for count in counts)
+            and (pulse.stop_request is None or pulse.stop_request[1] in _SIGNALS)
+        )
+
+
+def _has_a_real_code(ending: Ending) -> bool:
+    if ending.kind in ("signal", "oom", "stopped"):
+        return 0 < ending.code - 128 < signal.NSIG
+    return 0 <= ending.code < 256
