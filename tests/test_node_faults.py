@@ -127,3 +127,10 @@ def test_a_node_that_talks_nonsense_is_lost(jobs, news, ending):
         time.sleep(0.01)
     wire.close()
     assert verdict_of(first.ends_with(1)).startswith("root cause: node 1 (odd) was lost: it sent")
+
+
+def test_torchrun_waits_for_a_node_no_longer_than_the_join_timeout(jobs):
+    flags = ("--engine", "torchrun", "--join-timeout", 2, jobs.script(IDLE))
+    (first,) = start_nodes(jobs, *flags, which=[0])
+    wait_for(lambda: first.process.poll() is not None, 20)
+    assert "within 2 s" in verdict_of(first.ends_with(1))

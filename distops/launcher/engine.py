@@ -13,10 +13,12 @@ from typing import NamedTuple
 import psutil
 
 from distops.core import channel, jsonlines
+from distops.core.durations import describe_duration
 from distops.core.processes import descendants, is_alive, send_signal
 from distops.launcher.conclusion import Conclusion, conclude_early_stop
 from distops.launcher.console import STDERR, STDOUT
 from distops.launcher.job import StandIn
+from distops.launcher.loop import Clock
 from distops.launcher.node import LAUNCHER
 from distops.launcher.notice import REGROUP
 from distops.launcher.plan import BOOT, RankPlan
@@ -53,8 +55,8 @@ class Engine:
         for name in [name for name in os.environ if name.startswith("PET_")]:
             del os.environ[name]  # They have become flags.
         self._pipe, theirs = make_pipe()  # We keep both ends, so it never comes to an end.
-        flags, address = self._job.torchrun_flags or (), self._switchboard.address
-        command = torchrun_command(self._job.python, flags, address)
+        self._flags = self._job.torchrun_flags or ()
+        command = torchrun_command(self._job.python, self._flags, self._switchboard.address)
         # Without it the port that torchrun names is taken by its store.
         plan = RankPlan(-1, command, {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}, (), {})
         self._torchrun = psutil.Process(spawn_process(plan, {}, theirs, theirs))
@@ -90,7 +92,17 @@ class Engine:
             self._keep_output()
 
     def _await_workers(self, failure_code: int) -> Conclusion | None:
+        clock, timeout_s = Clock(), self._job.join_timeout_s
+        # Whoever sets torchrun's own limits may want a spare node to wait for longer.
+        is_bounded = not any("timeout=" in f.partition("--rdzv-conf=")[2] for f in self._flags)
         while len(self._workers) < self._job.ranks:
+            if is_bounded and clock() > timeout_s:
+                return Conclusion(
+                    failure_code,
+                    "root cause: torchrun's rendezvous did not take this node in within "
+                    f"{describe_duration(timeout_s)}.\nSee that enough nodes start, with the same "
+                    "--nnodes and --rdzv-* flags, and can reach each other.",
+                )
             self._loop.wait(0.25)
             if signals := [signum for signum in self._loop.take_signals() if signum != REGROUP]:
                 return conclude_early_stop(signals[0], LAUNCHER)
