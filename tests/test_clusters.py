@@ -131,6 +131,14 @@ def test_slurms_batch_shell_starts_one_task_on_each_node(monkeypatch):
         detect(environ(f"{TASK} SLURM_STEP_NUM_TASKS=8"))
 
 
+def test_a_task_of_an_array_requeues_only_itself(tmp_path, monkeypatch):
+    (tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" >&2; exit 1')
+    (tmp_path / "scontrol").chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    task = environ("SLURM_JOB_ID=7 SLURM_ARRAY_JOB_ID=7 SLURM_ARRAY_TASK_ID=0")
+    assert "(requeue 7_0)" in slurm.requeue(task)
+
+
 def test_a_tpu_vm_asks_a_stand_in_for_the_metadata_server(tmp_path, monkeypatch):
     answers = {
         "tpu-env": "ACCELERATOR_TYPE: 'v4-16'\nMEGASCALE_NUM_SLICES: '1'\n",

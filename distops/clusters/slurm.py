@@ -85,6 +85,9 @@ def requeue(environ: Mapping[str, str]) -> str:
     """Gives what to tell the user where it fails."""
     if not (job := environ.get("SLURM_JOB_ID")):
         return ""
+    # One task of an array has the array's own id, which alone would requeue them all.
+    array, task = environ.get("SLURM_ARRAY_JOB_ID"), environ.get("SLURM_ARRAY_TASK_ID")
+    job = f"{array}_{task}" if array and task else job
     try:
         result = subprocess.run(
             ["scontrol", "requeue", job], capture_output=True, text=True, timeout=60
