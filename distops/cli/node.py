@@ -6,6 +6,7 @@ import sys
 import distops
 from distops.cli import launch
 from distops.clusters.placement import Placement
+from distops.core import variables
 from distops.core.errors import USAGE_CODE, DistopsError
 from distops.launcher import supervisor
 from distops.launcher.conclusion import Conclusion
@@ -41,6 +42,7 @@ def _prepare(tether: Tether, node: int) -> Job:
             f"cannot enter {briefing['directory']} ({error.strerror}): make it, or give --workdir."
         ) from None
     os.environ.update(briefing["variables"])
+    os.environ.pop(variables.TOKEN, None)  # srun brings it along, and the ranks must not get it.
     sys.argv = ["distops", "launch", *briefing["words"]]
     placement = Placement(*briefing["placement"])._replace(node=node, shares_console=True)
     if slots := dict(enumerate(briefing["slots"])).get(node):

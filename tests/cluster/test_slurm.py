@@ -10,7 +10,8 @@ from jobs import ROOT, WORKERS, wait_for
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("slurm")]
 
 WHO = """
-    import distops
+    import os, distops
+    assert "DISTOPS_TOKEN" not in os.environ
     place = distops.world()
     print(f"<{place.rank}/{place.size} {place.local_rank}/{place.local_size} {place.nodes}>")
 """
@@ -80,7 +81,8 @@ def test_teardown_ends_its_step_and_spares_the_allocation(jobs, login):
     ],
 )
 def test_a_launch_needs_no_flags(jobs, login, words, expected):
-    job = jobs.start(*login, *words.split(), "distops", "launch", jobs.script(WHO))
+    launch = ("distops", "launch", jobs.script(WHO))
+    job = jobs.start(*login, *words.split(), *launch, env={"DISTOPS_TOKEN": "open sesame"})
     assert places(output_of(job)) == expected.split(",")
 
 
