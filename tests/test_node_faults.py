@@ -134,3 +134,24 @@ def test_torchrun_waits_for_a_node_no_longer_than_the_join_timeout(jobs):
     (first,) = start_nodes(jobs, *flags, which=[0])
     wait_for(lambda: first.process.poll() is not None, 20)
     assert "within 2 s" in verdict_of(first.ends_with(1))
+
+
+def test_a_rank_is_not_blamed_for_a_signal_that_its_launcher_gets_a_moment_later(jobs):
+    script = jobs.script("""
+        import os, signal, time
+        signal.signal(signal.SIGTERM, lambda *_: os.kill(os.getppid(), signal.SIGTERM) or exit())
+        if os.environ["LOCAL_RANK"] == "0":
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        print("up", os.getpid())
+        time.sleep(600)
+    """)
+    port = free_port()
+    nodes = [
+        start_nodes(jobs, "-n", 1 + node, "--max-restarts", 1, script, which=[node], port=port)[0]
+        for node in range(2)
+    ]
+    nodes[1].wait_for_output("] up", 2)
+    psutil.Process(int(nodes[1].log(1).split()[-1])).terminate()
+    for job in nodes:
+        assert "received SIGTERM. All 3 processes ended" in job.ends_with(143).output
+        assert "root cause" not in job.output

@@ -62,6 +62,8 @@ class Attempt:
         ended_in_s = time.monotonic() - began_ending
         cause = failure or self._find_stop(endings, pulse, cleanup)
         self._take_orders()  # One that came meanwhile still rules out a restart.
+        if isinstance(cause, Verdict) and self._was_sent_to_all(cause.culprit):
+            cause = Stop(cause.exit_code, notice.signal, notice.reason, cleanup.step or None)
         node.close()
         return Outcome(cause, notice.stopped_by, node.loss, cleanup, ended_in_s)
 
@@ -137,6 +139,10 @@ class Attempt:
             verdict.culprit.is_own_failure and verdict.culprit.at < loss.at - FIND_CULPRIT_S
         )
         return verdict if came_first else loss
+
+    def _was_sent_to_all(self, culprit: Ending) -> bool:
+        """Slurm signals every process, and a rank may die of it before any launcher has it."""
+        return culprit.kind == "signal" and culprit.code - 128 == self._notice.signal
 
     def _find_stop(self, endings: list[Ending], pulse: Pulse, cleanup: Cleanup) -> Stop | None:
         notice, step = self._notice, cleanup.step or None

@@ -114,7 +114,10 @@ class Follower:
                 self._wire.send(said.Testimony(time.monotonic(), endings))
             case said.End(how) if node:
                 self._is_running = False
-                self._wire.send(said.Cleaned(node.end(how)))
+                cleanup = node.end(how)
+                for signum in self._loop.take_signals():  # They bear on the verdict and a restart.
+                    self._wire.send(said.Signalled(signum))
+                self._wire.send(said.Cleaned(cleanup))
             case said.Concluded():
                 return self._conclude(order.unpack(), goes_on=order.goes_on)
         return None
