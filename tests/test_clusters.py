@@ -177,6 +177,7 @@ def test_a_tpu_job_that_finds_only_cpus_fails(jobs):
     ("words", "variables", "expected"),
     [
         ("--hosts a,b --env K=hidden", "", "ServerAliveInterval=30 -- b '"),
+        ("--hosts a,b --nnodes 2:2", "", "node 1 (b)"),
         ("--nnodes 2 --node-rank 1 --master-addr m -n 2", "", "RANK=3"),
         ("", f"{TASK} SLURM_STEP_NODELIST=g[07-08]", "node 1 (g08) of 2, which meet at g07"),
         ("--nnodes 1:4 --rdzv-backend c10d", "", "torchrun --rdzv-backend=c10d --nnodes=1:4"),

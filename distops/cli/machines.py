@@ -87,7 +87,9 @@ def find_fanout(arguments: argparse.Namespace) -> Fanout | None:
         if (found := slurm.fan_out(os.environ, sys.executable)) is None:
             return None
         fanout = found
-    if arguments.nnodes not in (None, str(fanout.placement.nodes)):
+    if arguments.nnodes is not None and {*count_nodes(arguments.nnodes)} != {
+        fanout.placement.nodes
+    }:
         raise DistopsError(
             f"--nnodes is {arguments.nnodes}, but there are {fanout.placement.nodes} hosts: leave "
             "it out."
