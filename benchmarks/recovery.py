@@ -79,17 +79,21 @@ def step_ms(name):
     return 1000 * (steps[319][1] - steps[19][1]) / 300
 
 
+def recovery_s(name):
+    with running(name, 10) as job:
+        return [job.await_steps(25) and job.kill_a_rank() for _ in range(2)]
+
+
 def under_fire(name, step_s):
-    """With a kill every 15 s: each recovery's seconds, and the share of time in steps that stay."""
+    """With a kill every 15 s: the share of time in steps that stay."""
     with running(name, 10) as job:
         first, start, _ = job.await_steps(20)[-1]
-        recoveries = []
         for turn in range(4):
             time.sleep(max(start + 15 * turn + 1 - time.monotonic(), 1))
-            recoveries.append(job.kill_a_rank())
+            job.kill_a_rank()
         time.sleep(max(start + 60 - time.monotonic(), 0))
         last, end, _ = job.steps()[-1]
-    return recoveries, 100 * (last - first) * step_s / (end - start)
+    return 100 * (last - first) * step_s / (end - start)
 
 
 if __name__ == "__main__":
@@ -101,14 +105,16 @@ if __name__ == "__main__":
         unit="%",
         at_most=1,
     )
-    results = {
-        name: under_fire(name, statistics.median(bare) / 1000)
-        for name in ("preload", "torchrun", "spawn")
-    }
-    for name, target in (("preload", 10), ("spawn", 1)):
-        recoveries = (results[name][0], results["torchrun"][0])
-        compare(f"kill to next step, {name}", *recoveries, peer="torchrun", unit="s", target=target)
-    for name, (_, kept) in results.items():
+    names = ("preload", "spawn", "torchrun")
+    *own, theirs = (
+        [s for pair in each for s in pair] for each in in_turns(recovery_s, *names, rounds=3)
+    )
+    for name, samples, target in zip(names, own, (10, 1), strict=False):
+        compare(
+            f"kill to next step, {name}", samples, theirs, peer="torchrun", unit="s", target=target
+        )
+    for name in names:
+        kept = under_fire(name, statistics.median(bare) / 1000)
         limit(
             f"time not in kept steps, {name}",
             [100 - kept],

@@ -27,7 +27,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         ("--workdir", {"metavar": "DIR"}, "on those machines (default: the same as here)"),
         ("--nnodes", {"metavar": "N"}, "where you start each node; MIN:MAX is elastic"),
         ("--node-rank", {"type": parsing.count, "metavar": "N"}, "this node's number, from 0"),
-        ("--master-addr", {"metavar": "HOST"}, "node 0 (default: loopback)"),
+        ("--master-addr", {"metavar": "HOST"}, "node 0's; one machine needs none"),
         (
             "--master-port",
             {"type": parsing.port, "metavar": "PORT"},

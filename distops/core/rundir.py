@@ -142,6 +142,7 @@ class RunDir:
         os.ftruncate(fd, 0)
         with contextlib.suppress(OSError):  # On a full disk the lock holds all the same.
             os.write(fd, json.dumps(holder).encode())
+            os.fsync(fd)  # Other nodes tell from it whether they share this directory.
 
     def _become_latest(self) -> None:
         link = self.path.with_name(f".latest-{os.getpid()}")

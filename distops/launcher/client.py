@@ -92,7 +92,10 @@ class Client:
             before, _, rest = lines.partition(self._mark)
             marked, _, lines = rest.partition(b"\n")
             self._console.relay(stream, before)
-            self._deliver(json.loads(marked))
+            try:
+                self._deliver(json.loads(marked))
+            except json.JSONDecodeError:  # The connection broke in the middle of it.
+                self._console.relay(STDERR, marked + b"\n")
         self._console.relay(stream, lines)
         if stream == STDERR and lines.strip():
             self.last_line = lines.strip().splitlines()[-1].decode(errors="replace")

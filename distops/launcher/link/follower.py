@@ -19,6 +19,7 @@ from distops.launcher.plan import Seat
 from distops.launcher.station import Station
 from distops.launcher.verdict import Ending, Loss, first_cause
 
+_YIELD_S = 1.0
 _MAX_MESSAGE_CHARS = 1000  # Of the ranks that cannot be the cause.
 
 
@@ -48,6 +49,9 @@ class Follower:
         finally:
             self._loop.cancel(self._check_on_the_first)
             self._wire.close()
+        if conclusion.exit_code and not conclusion.text:
+            # mpirun and `srun -K` end node 0 when a task fails, maybe before its verdict.
+            time.sleep(_YIELD_S)
         return conclusion
 
     def _take_a_turn(self) -> Conclusion | None:
