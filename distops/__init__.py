@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from distops.metrics.model import count_parameters as count_parameters
     from distops.metrics.model import weight_stats as weight_stats
     from distops.metrics.norms import grad_norm as grad_norm
-    from distops.metrics.reducer import reduce as reduce
+    from distops.metrics.reduction import reduce as reduce
     from distops.metrics.values import Breakdown as Breakdown
     from distops.metrics.values import Max as Max
     from distops.metrics.values import Mean as Mean
@@ -64,7 +64,7 @@ _EXPORTS = {
     "metrics.memory": ("memory_stats",),
     "metrics.model": ("count_parameters", "weight_stats"),
     "metrics.norms": ("grad_norm",),
-    "metrics.reducer": ("reduce",),
+    "metrics.reduction": ("reduce",),
     "metrics.values": ("Breakdown", "Max", "Mean", "Min", "Rate", "Sum"),
     "run.config": ("parse_config",),
     "trackers.jsonl": ("read_metrics",),

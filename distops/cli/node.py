@@ -4,7 +4,7 @@ import os
 import sys
 
 import distops
-from distops.cli import launch
+from distops.cli import launch, launch_flags
 from distops.clusters.placement import Placement
 from distops.core import variables
 from distops.core.errors import USAGE_CODE, DistopsError
@@ -47,7 +47,7 @@ def _prepare(tether: Tether, node: int) -> Job:
     placement = Placement(*briefing["placement"])._replace(node=node, shares_console=True)
     if slots := dict(enumerate(briefing["slots"])).get(node):
         placement = placement._replace(ranks=str(slots))
-    arguments = launch.make_parser().parse_args(briefing["words"])
+    arguments = launch_flags.parse(briefing["words"])
     placement = placement._replace(port=arguments.master_port or 0)
     return launch.make_job(arguments, placement, briefing["secret"])
 

@@ -67,7 +67,7 @@ def for_torchrun(arguments: argparse.Namespace, place: Placement, ranks: int) ->
         "--monitor-interval": arguments.monitor_interval,
         "--role": arguments.role,
         "--rdzv-id": arguments.rdzv_id,
-        **_avoid_own_name(arguments),
+        **_avoid_own_name(arguments, place),
         # A regrouping waits for the ranks' save.
         "--shutdown-timeout": round((arguments.preempt_grace or 120) + 2 * arguments.grace + 30),
     }
@@ -83,25 +83,21 @@ def for_torchrun(arguments: argparse.Namespace, place: Placement, ranks: int) ->
     )
 
 
-def _avoid_own_name(arguments: argparse.Namespace) -> dict[str, Any]:
+def _avoid_own_name(arguments: argparse.Namespace, place: Placement) -> dict[str, Any]:
     """torchrun looks this host's name up and offers it to its peers, and either may fail."""
     from distops.core import network
 
-    endpoint = arguments.rdzv_endpoint or "localhost"
+    endpoint = arguments.rdzv_endpoint or "".join(place.addresses[:1]) or "localhost"
     host = endpoint.rpartition(":")[0].strip("[]") or endpoint
-    is_local = network.is_loopback(host)
-    flags = {
-        "--local-addr": arguments.local_addr
-        or (LOOPBACK if is_local else network.address_toward([host]))
-    }
-    if arguments.rdzv_backend == "c10d" and not network.resolve(os.uname().nodename):
-        is_host = (
-            is_local
-            or host == os.uname().nodename
-            or set(network.resolve(host)) & set(network.own_addresses())
-        )
+    # On one node of many, `localhost` only says that the rendezvous is here.
+    is_alone = arguments.standalone or (arguments.nnodes or str(place.nodes)) in ("1", "1:1")
+    own = None if is_alone and network.is_loopback(host) else network.address_toward([host])
+    flags = {"--local-addr": arguments.local_addr or own or LOOPBACK}
+    if arguments.rdzv_backend == "c10d" and not network.resolve(name := os.uname().nodename):
+        ours = {name, "localhost", LOOPBACK, *network.own_addresses()}
+        is_host = not ours.isdisjoint([host, *network.resolve(host)])
         # The user's own setting comes later, and wins.
-        flags["--rdzv-conf"] = f"is_host={bool(is_host)},{arguments.rdzv_conf or ''}".rstrip(",")
+        flags["--rdzv-conf"] = f"is_host={is_host},{arguments.rdzv_conf or ''}".rstrip(",")
     return flags
 
 

@@ -1,5 +1,6 @@
 """Texts and images. Of several, the latest from the lowest rank is kept."""
 
+import base64
 import io
 from dataclasses import dataclass
 from functools import cached_property
@@ -84,3 +85,14 @@ def _pixels(image: Any) -> np.ndarray:
         pixels = np.rint(np.nan_to_num(pixels.astype(np.float32)).clip(0, 1) * 255)
     pixels = np.array(pixels.clip(0, 255), np.uint8, order="C")
     return pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
+
+
+def pack(media: Text | Image) -> dict[str, str]:
+    """As JSON can carry it to the other ranks."""
+    if isinstance(media, Text):
+        return {"text": media.text}
+    return {"png": base64.b64encode(media.png).decode()}
+
+
+def unpack(packed: dict[str, str]) -> Text | Image:
+    return Text(packed["text"]) if "text" in packed else Image(base64.b64decode(packed["png"]))

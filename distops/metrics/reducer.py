@@ -4,7 +4,6 @@ The ranks keep one list of the metrics that any of them has logged lately. Names
 rank brings one that is not on it.
 """
 
-import base64
 import math
 import time
 from collections.abc import Mapping
@@ -13,14 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
-from distops.backends.choice import current
 from distops.backends.protocol import Backend
 from distops.backends.sync import gather_json
 from distops.core.errors import DistopsError
 from distops.core.logs import get_logger
 from distops.core.spans import describe_ranks
 from distops.metrics.breakdown import SCORE, Summaries
-from distops.metrics.media import Image, Text
+from distops.metrics.media import pack, unpack
 from distops.metrics.tallies import (
     TALLIES,
     HistogramTally,
@@ -29,7 +27,6 @@ from distops.metrics.tallies import (
     RateTally,
     Tally,
 )
-from distops.metrics.window import Window
 
 _FORGET_AFTER = 100  # Merges in which no rank logged it.
 _MAX_STACKED = 4096  # Metrics times ranks. Up to here, all rows cost less than two reductions.
@@ -196,9 +193,9 @@ class Reducer:
         }
         if self.backend.size > 1:
             for sent in gather_json(
-                self.backend, {name: _pack(item) for name, item in held.items()}
+                self.backend, {name: pack(item) for name, item in held.items()}
             ):
-                held |= {name: _unpack(packed) for name, packed in sent.items()}
+                held |= {name: unpack(packed) for name, packed in sent.items()}
         for part in media:
             _put(merged, {part.key.name: held[part.key.name]}, part.step)
 
@@ -230,24 +227,6 @@ class Reducer:
             self._warned.add(name)
 
 
-_standalone: Reducer | None = None
-
-
-def reduce(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """Collective. The values merged over all ranks, the same on each.
-
-    Ranks may bring different keys, or none. Nested keys are joined with `/`.
-    """
-    global _standalone
-    window = Window()
-    window.add(metrics)
-    backend = current()
-    if _standalone is None or _standalone.backend.size != backend.size:
-        _standalone = Reducer(backend)
-    _standalone.backend = backend
-    return _standalone.merge(window.take()).values
-
-
 def _put(merged: Merged, values: Mapping[str, Any], step: int) -> None:
     for name, value in values.items():
         if value is not None:
@@ -266,13 +245,3 @@ def _conflict(slices: list[_Slice]) -> DistopsError:
         f"cannot merge {name!r}: it is a {kinds[0]} on some ranks and a {kinds[1]} on others; give "
         "it one type."
     )
-
-
-def _pack(media: Text | Image) -> dict[str, str]:
-    if isinstance(media, Text):
-        return {"text": media.text}
-    return {"png": base64.b64encode(media.png).decode()}
-
-
-def _unpack(packed: dict[str, str]) -> Text | Image:
-    return Text(packed["text"]) if "text" in packed else Image(base64.b64decode(packed["png"]))

@@ -71,10 +71,11 @@ def test_the_manifest_is_valid_and_its_command_runs_in_stand_ins_for_pods(jobs, 
 
 def test_an_elastic_job_gains_a_node_loses_it_and_goes_on_resharded(jobs, cluster):
     def start(node):
+        endpoint = {"n1": "localhost:29400", "n2": "n1:29400"}[node]
         return jobs.start(
             *(*cluster.on(node, jobs.folder), "distops", "launch", "--backend", "torch"),
             *("--nnodes", "1:2", "--max-restarts", 1, "--node-timeout", 5, "--rdzv-id", "job"),
-            *("--rdzv-backend", "c10d", "--rdzv-endpoint", "n1:29400", "--rdzv-conf"),
+            *("--rdzv-backend", "c10d", "--rdzv-endpoint", endpoint, "--rdzv-conf"),
             "last_call_timeout=2,keep_alive_interval=1,heartbeat_timeout=1",
             *(WORKERS / "trains.py", "fsdp", 10**6),
         )
