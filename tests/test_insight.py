@@ -50,6 +50,15 @@ def command(capsys):
     return run
 
 
+def write_events(run_dir, *events):
+    (run_dir / "events").mkdir()
+    lines = (
+        json.dumps({"time": 100 + n, "event": name, **facts})
+        for n, (name, facts) in enumerate(events)
+    )
+    (run_dir / "events/a.jsonl").write_text("\n".join(lines))
+
+
 def test_a_live_job_shows_its_odd_rank_and_a_dead_launcher_is_not_running(jobs, command):
     script = jobs.script("""
         import os, time, distops
@@ -249,6 +258,27 @@ def test_a_bundle_has_no_checkpoint_and_no_secret(finished, tmp_path, command, m
     assert not any("checkpoints" in name or name.startswith(".") for name in files)
     assert not re.search(b"hunter2|from-the-shell", b"".join(files.values()))
     assert json.loads(files["verdict.json"])["step"] == 35
+
+
+def test_a_verdict_loses_its_secrets_and_a_progress_bar_keeps_its_ends(
+    tmp_path, command, monkeypatch
+):
+    monkeypatch.setenv("SOME_TOKEN", 'a "hunter2"')
+    verdict = {"kind": "exception", "message": "{'token': 'hunter2'}", "traceback": "pwd: hunter2"}
+    write_events(
+        tmp_path, ("attempt_started", {}), ("attempt_ended", {"exit_code": 1, "verdict": verdict})
+    )
+    (tmp_path / "run.json").write_text(json.dumps({"note": os.environ["SOME_TOKEN"]}))
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs/rank-0000.log").write_text("first" + "\r50%" * 9000 + "\rlast")
+    monkeypatch.setattr("distops.insight.bundle._FILE_BYTES", 8000)
+    command("bundle", tmp_path, "-o", tmp_path / "b.zip")
+    with zipfile.ZipFile(tmp_path / "b.zip") as archive:
+        everything = b"".join(map(archive.read, archive.namelist()))
+    assert re.findall(b"first|hunter2|last", everything) == [b"first", b"last"]
+    (tmp_path / "run.json").unlink()
+    command("report", tmp_path)
+    assert "hunter2" not in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -1,6 +1,8 @@
+import time
+
 import pytest
 
-from distops.core.secrets import REDACTED, redact, redact_command
+from distops.core.secrets import REDACTED, redact, redact_command, redact_log
 
 
 def test_secrets_go_and_settings_stay():
@@ -37,3 +39,29 @@ def test_secrets_inside_other_settings_go(config):
 def test_settings_that_look_alike_stay():
     config = {"sort": {"key": "a"}, "args": ["--lr", "1"], "text": "max_tokens=5 pad_token=x"}
     assert redact(config) == config
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Exception: token: hunter2",
+        "Authorization: Token hunter2",
+        "Cookie: a=hunter2; b=hunter2",
+        "password    :  -a,hunter2",
+        "aws_access_key_id: hunter2",
+        r"{\"password\": \"hunter2\"}",
+        "['--password', 'hunter2']",
+        "PGPASSWORD=hunter2",
+        f"github_pat_{'hunter2' * 9}",
+        f"-----BEGIN PRIVATE KEY-----\n{'hunter2' * 9}\nhunter2\n-----END PRIVATE KEY-----",
+    ],
+)
+def test_secrets_in_a_log_go(line):
+    assert "hunter2" not in redact_log(line)
+
+
+@pytest.mark.parametrize("part", ["a=", "a=b,", "a:", "-", "--a ", "eyJ-", "a' "])
+def test_a_long_harmless_line_stays_and_is_quick(part):
+    began, line = time.process_time(), part * 20_000
+    assert redact_log(line) == line
+    assert time.process_time() - began < 2

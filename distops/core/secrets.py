@@ -9,7 +9,7 @@ REDACTED = "<redacted>"
 
 # Whole words at the end of a name: `hf_token` is a secret, `max_tokens` and `token_dim` are not.
 _SECRET_NAME = re.compile(
-    r"(?:^|_)(?:password|passwd|passphrase|pwd|secrets?|credentials?|authorization|auth|cookie"
+    r"(?:^|_)(?:pgpassword|db_pass|password|passwd|passphrase|pwd|secrets?|credentials?|authorization|auth|cookie"
     r"|apikey|token|(?:api|access|secret|private|wandb|openai|account|license|ssh|auth)_key(?:_id)?)$"
 )
 _TOKENIZER_NAME = re.compile(
@@ -19,15 +19,22 @@ _SECRET_TEXT = re.compile(
     r"(?<=://)[^/\s]{1,512}(?=@)"  # user:password@host
     r"|(?<=[?&;])(?:key|sig|x-(?:amz|goog)-signature)=[^&\s]+"
     r"|(?<=Bearer )\S+"
-    r"|\b(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|sk-[\w-]{30,}|A[KS]IA[A-Z0-9]{16})\b",
+    r"|\b(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|sk-[\w-]{30,}|A[KS]IA[A-Z0-9]{16})\b"
+    r"|\b(?:github_pat_|wandb_v1_|xox[abprs]-|ya29\.|(?-i:AIza))[\w.-]{20,}"
+    r"|(?<![\w-])(?-i:eyJ)[\w-]{10,}+\.eyJ[\w.-]+"  # A JSON web token.
+    r"|(?<=hooks\.slack\.com/services/)[\w/]+"
+    r"|(?<=PRIVATE KEY-----)(?:\s|\\n)+[\w+/=\s\\]{20,}",
     re.IGNORECASE,
 )
-_ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)=(?=("[^"]*"|'[^']*'|[^&;\s]+))""")
+# Names and values are matched apart: a harmless name then neither costs a scan of the rest of its
+# line, nor swallows a secret one that follows it.
+_ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)=")
+_ASSIGNED = re.compile(r""""[^"]*"|'[^']*'|[^&;\s]+""")
+_LABEL = re.compile(
+    r"""(?<![\w.-])(?:([\w.-]++)\\?["']?[ \t]*+[:=][ \t]*+|(--[\w.-]++)(?:["'],)? (?!["']?--))"""
+)
 _LABELLED = re.compile(
-    r"""(?:(?<![\w.-])(?P<name>[\w.-]{0,80}(?:word|wd|phrase|secrets?|tials?|tion|auth|key|token))"""
-    r"""["']? ?[:=] ?|--(?P<flag>[\w.-]{1,80}) )"""
-    r"""(?P<value>"[^"\n]*"|'[^'\n]*'|(?:Basic )?[^\s,}-][^\s,}]*)""",
-    re.IGNORECASE,
+    r"""b?"[^"\n]*"|b?'[^'\n]*'|(?:(?:Basic|Token) )?[^\s,}](?:[^\s,}]|,(?=\w)|(?<=;) )*"""
 )
 
 
@@ -68,24 +75,24 @@ def redact_command(words: Sequence[str]) -> list[str]:
 
 def redact_log(text: str) -> str:
     """Also `name: value`, as in a printed dict, and `--name value`."""
-
-    def hide(found: re.Match[str]) -> str:
-        name = found["name"] or found["flag"]
-        return (
-            found[0].removesuffix(found["value"]) + REDACTED if is_secret_name(name) else found[0]
-        )
-
-    return _LABELLED.sub(hide, _redact_text(text))
+    return _hide_values(_redact_text(text), _LABEL, _LABELLED, keeps_names=True)
 
 
 def _redact_text(text: str) -> str:
     """Also `NAME=VALUE`, as in a URL's query, a connection string or a shell command."""
+    return _SECRET_TEXT.sub(REDACTED, _hide_values(text, _ASSIGNMENT, _ASSIGNED, keeps_names=False))
+
+
+def _hide_values(
+    text: str, names: re.Pattern[str], values: re.Pattern[str], *, keeps_names: bool
+) -> str:
     kept, at = [], 0
-    for match in _ASSIGNMENT.finditer(text):
-        if match.start() >= at and is_secret_name(match[1]):
-            kept += [text[at : match.start()], REDACTED]
-            at = match.end(2)
-    return _SECRET_TEXT.sub(REDACTED, "".join([*kept, text[at:]]))
+    for name in names.finditer(text):
+        is_secret = name.start() >= at and is_secret_name((name[1] or name[2])[-200:])
+        if is_secret and (value := values.match(text, name.end())):
+            kept += [text[at : name.end() if keeps_names else name.start()], REDACTED]
+            at = value.end()
+    return "".join([*kept, text[at:]])
 
 
 def _hides(section: str, name: str, value: Any) -> bool:

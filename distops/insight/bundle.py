@@ -6,7 +6,7 @@ import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from distops.core.secrets import REDACTED, is_secret_name, redact, redact_log
 from distops.insight.records import Records
@@ -25,13 +25,7 @@ def write_bundle(records: Records, target: BinaryIO) -> int:
     share = max(_LOGS_BYTES // max(sum(path.suffix == ".log" for path in paths), 1), _LEAST_BYTES)
     verdict = records.json(records.dir.verdict, dict) or {}
     culprits = records.dir.log(verdict["rank"]) if type(verdict.get("rank")) is int else None
-    # Values that only this shell knows to be secrets.
-    known = [
-        text
-        for name, text in os.environ.items()
-        if is_secret_name(name) and len(text) >= 8 and name != "PWD"
-    ]
-    own_secrets = re.compile("|".join(map(re.escape, known)) or r"(?!)")
+    own_secrets = _secrets_of_this_shell()
     with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as archive:
         for path in paths:
             limit = (
@@ -42,14 +36,25 @@ def write_bundle(records: Records, target: BinaryIO) -> int:
             try:
                 if path.resolve() != path or not path.is_file():
                     raise OSError("it is a link, or no file")
-                text = "".join(_without_secrets(path, _ends_of(path, limit)))
+                text = own_secrets.sub(REDACTED, _ends_of(path, limit))
             except OSError as error:
                 records.warn(path, f"left out: {error}")
                 continue
             archive.writestr(
-                f"{root.name}/{path.relative_to(root)}", own_secrets.sub(REDACTED, text)
+                f"{root.name}/{path.relative_to(root)}", "".join(_without_secrets(path, text))
             )
         return len(archive.namelist())
+
+
+def _secrets_of_this_shell() -> re.Pattern[str]:
+    """As they are and as JSON has them. The longest first, since one may begin another."""
+    forms = {
+        form
+        for name, text in os.environ.items()
+        if is_secret_name(name) and len(text) >= 8 and name != "PWD"
+        for form in (text, json.dumps(text)[1:-1])
+    }
+    return re.compile("|".join(map(re.escape, sorted(forms, key=len, reverse=True))) or r"(?!)")
 
 
 def _ends_of(path: Path, limit: int) -> str:
@@ -57,9 +62,10 @@ def _ends_of(path: Path, limit: int) -> str:
         if (size := os.fstat(file.fileno()).st_size) <= limit:
             return file.read(limit).decode(errors="replace")
         # Whole lines, since half of a secret would not be known for one.
-        head = file.read(limit // 4).rpartition(b"\n")[0]
+        head = file.read(limit // 4)
+        head = head[: max(head.rfind(b"\n"), head.rfind(b"\r"), 0)]  # A progress bar has only \r.
         file.seek(size - limit * 3 // 4)
-        tail = file.read(limit * 3 // 4).partition(b"\n")[2]
+        tail = b"".join(re.split(rb"[\r\n]", file.read(limit * 3 // 4), maxsplit=1)[1:])
     gap = (
         f"\n[{size - len(head) - len(tail):,} bytes left out]\n"
         if path.suffix != ".jsonl"
@@ -75,6 +81,15 @@ def _without_secrets(path: Path, text: str) -> Iterator[str]:
     for part in text.splitlines(keepends=True) if path.suffix == ".jsonl" else [text]:
         try:
             indent = 2 if path.suffix == ".json" else None
-            yield json.dumps(redact(json.loads(part)), indent=indent) + "\n"
+            yield json.dumps(_as_in_logs(redact(json.loads(part))), indent=indent) + "\n"
         except (ValueError, RecursionError):  # It is damaged, which the reader may want to see.
             yield redact_log(part)
+
+
+def _as_in_logs(value: Any) -> Any:
+    """A verdict quotes the log, so its strings have to lose what the log does."""
+    if isinstance(value, dict):
+        return {name: _as_in_logs(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_as_in_logs(item) for item in value]
+    return redact_log(value) if isinstance(value, str) else value

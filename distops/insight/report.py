@@ -13,7 +13,7 @@ from typing import Any
 import jinja2
 
 from distops.core.durations import describe_duration
-from distops.core.secrets import redact
+from distops.core.secrets import redact, redact_log
 from distops.core.settings import flatten
 from distops.insight import charts, summary, timeline
 from distops.insight.charts import Drawing
@@ -50,7 +50,7 @@ class Report:
         content = {
             "name": records.dir.path.name,
             "state": status.state,
-            "facts": list(summary.describe(status)),
+            "facts": [(name, redact_log(text)) for name, text in summary.describe(status)],
             "time_charts": [
                 (name, charts.as_data_url(draw, 13, 1.4)) for name, draw in self._of_time()
             ],
@@ -173,8 +173,10 @@ def _describe_attempt(attempt: timeline.Attempt) -> dict[str, Any]:
         if has_steps
         else "",
         "saves": len(attempt.saves),
-        "ending": summary.describe_verdict(attempt.verdict) if attempt.verdict else ending,
-        "traceback": attempt.verdict.traceback if attempt.verdict else "",
+        "ending": redact_log(summary.describe_verdict(attempt.verdict))
+        if attempt.verdict
+        else ending,
+        "traceback": redact_log(attempt.verdict.traceback) if attempt.verdict else "",
     }
 
 
