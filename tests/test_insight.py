@@ -86,7 +86,7 @@ def test_a_live_job_shows_its_odd_rank_and_a_dead_launcher_is_not_running(jobs, 
     (supervisor,) = psutil.Process(job.process.pid).children()
     supervisor.kill()
     job.ends_with(137)
-    assert "lost: its launcher died" in watch.ends_with(0).output
+    assert "lost: its launcher or main rank died" in watch.ends_with(0).output
 
 
 def test_the_status_of_a_finished_run_needs_no_framework(jobs, finished):
@@ -94,6 +94,26 @@ def test_the_status_of_a_finished_run_needs_no_framework(jobs, finished):
     assert "finished, step 60 of 60, attempt 1" in output
     assert re.search(r"checkpoint +step 60, .* ago", output)
     assert "\x1b" not in output
+
+
+@pytest.mark.parametrize(
+    ("ending", "shown"),
+    [
+        ("1 / 0", "failed, step 7, exit code 1.* at step 7: ZeroDivisionError"),
+        ("with run: raise RuntimeError('gloo: closed by peer')", "rank 0 lost a peer"),
+        ("with run: raise KeyboardInterrupt", "stopped, step 7"),
+    ],
+)
+def test_without_a_launcher_the_run_still_tells_why_it_ended(jobs, command, ending, shown):
+    run = jobs.folder / "run"
+    (run / "status").mkdir(parents=True)
+    rows = [{"rank": 0, "pid": 1, "state": "ended", "seen_at": 0, "step": 3}]
+    earlier = {"time": 0, "attempt": 0, "host": "n", "ranks": rows}
+    (run / "status/a.json").write_text(json.dumps(earlier))
+    source = "import distops; run = distops.init(run_dir='run', trackers=()); run.advance(7)"
+    assert jobs.start(sys.executable, "-c", f"{source}\n{ending}").code
+    assert re.search(shown, command("status", run), re.S)
+    assert command("logs", run, "--level", "error").count("Traceback") == 1
 
 
 def test_a_large_job_is_folded(tmp_path):

@@ -63,13 +63,16 @@ def read_status(records: Records) -> Status:
     current = events[starts[-1] :] if starts else events
     attempt = current[0].attempt if current else None
     nodes = [node for node in nodes if attempt in (None, node.attempt)]
+    if starts and all(node.time < current[0].time for node in nodes):
+        nodes = []  # Without our launcher every attempt is number 0, and writes no rows.
     end = next((event for event in reversed(current) if event.event == "attempt_ended"), None)
     is_running = is_live(records, nodes)
     rows = _rows(nodes, is_running)
     _mark_the_odd(rows, current, end.verdict if end else None)
 
     logged = _latest_metrics(records)
-    step = max((row.step for row in rows if row.step), default=logged[-1].step if logged else None)
+    known_step = (end and end.step) or (logged[-1].step if logged else None)
+    step = max((row.step for row in rows if row.step), default=known_step)
     rate = _rate(rows, logged)
     last_step = next((row.last_step for row in rows if row.last_step), None)
     has_end = is_running and rate and step and last_step

@@ -10,7 +10,7 @@ from distops.insight.status import Status
 
 _MAX_ROWS, _MAX_METRICS = 16, 6
 _MEANINGS = {
-    "lost": "lost: its launcher died without a verdict",
+    "lost": "lost: its launcher or main rank died without a verdict",
     "unknown": "unknown: no launcher and no run has claimed this directory",
 }
 

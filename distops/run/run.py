@@ -1,6 +1,8 @@
 """The Run: one object for a training loop to talk to. It joins the parts, and decides nothing."""
 
+import atexit
 import contextlib
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
@@ -20,7 +22,7 @@ from distops.metrics.values import Max
 from distops.run.cadence import Cadence
 from distops.run.data import Data
 from distops.run.feed import Feed
-from distops.run.journal import record_event
+from distops.run.journal import record_end
 from distops.run.meter import Meter
 from distops.run.persistence import Persistence
 
@@ -53,6 +55,7 @@ class Run:
         self._step = 0
         self._should_save = self._is_step_open = self._is_resumed = False
         self._is_in_loop = self._is_closed = False
+        atexit.register(self._record_crash)
 
     @property
     def step(self) -> int:
@@ -199,10 +202,10 @@ class Run:
             self._backend.barrier()  # One rank may have had much more to do.
             self._meter.flush(self._step)
             self._persistence.wait()
-        except BaseException:
-            self._abandon(1)
+        except BaseException as error:
+            self._abandon(error)
             raise
-        self._abandon(0)
+        self._abandon(None)
         self._backend.leave()
 
     def __enter__(self) -> Self:
@@ -217,7 +220,7 @@ class Run:
         if error is None:
             self.close()
         else:
-            self._abandon(probe.describe(error)["code"])
+            self._abandon(error)
 
     def _expect(self, last_step: int | None) -> None:
         self._meter.last_step = last_step
@@ -259,13 +262,18 @@ class Run:
         if self._is_closed:
             raise DistopsError("this run is closed: use it inside its `with` block.")
 
-    def _abandon(self, exit_code: int) -> None:
+    def _record_crash(self) -> None:
+        """At the exit, for a run without a `with` block, such as a Trainer's."""
+        if error := getattr(sys, "last_value", None):
+            record_end(self._directory, self._step, error)
+
+    def _abandon(self, error: BaseException | None) -> None:
         """Local."""
         self._is_closed = True
-        self._meter.close(exit_code)
+        atexit.unregister(self._record_crash)
+        self._meter.close(0 if error is None else probe.describe(error)["code"])
         self._persistence.release()
-        if self._directory.is_ours:  # Else the launcher keeps the record.
-            record_event(self._directory, "attempt_ended", exit_code=exit_code, step=self._step)
+        record_end(self._directory, self._step, error)
         self._directory.release()
         if not self._cadence.stop_signal:  # Or a repeated signal would spoil the exit code.
             self._cadence.close()
