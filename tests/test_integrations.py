@@ -7,6 +7,7 @@ import pytest
 from jobs import ROOT
 
 import distops
+from distops.insight.records import Records
 
 EXAMPLES = ROOT / "examples"
 TRAINER = """
@@ -60,6 +61,36 @@ def test_trainer_saves_on_preemption_resumes_and_skips_half_written_checkpoints(
             (newer / name).unlink()
             assert last_checkpoint(whole.parent) == str(whole)
     assert last_checkpoint(jobs.folder / "nowhere") is None
+
+
+def test_trainer_keeps_each_evaluation_and_can_try_again(tmp_path):
+    import torch
+    import transformers
+
+    from distops.integrations.transformers import DistopsCallback
+
+    class Model(torch.nn.Linear):
+        calls = 0
+
+        def forward(self, labels):
+            self.calls += 1
+            assert self.calls > 1, "the first try fails"
+            return {"loss": super().forward(labels).sum()}
+
+    rows = [{"labels": torch.ones(1)}] * 4
+    options = {"eval_strategy": "steps", "eval_steps": 2, "logging_steps": 5, "use_cpu": True}
+    trainer = transformers.Trainer(
+        Model(1, 1),
+        transformers.TrainingArguments(str(tmp_path), max_steps=6, **options),
+        train_dataset=rows,
+        eval_dataset=rows,
+        callbacks=[DistopsCallback(trackers=())],
+    )
+    with pytest.raises(AssertionError, match="the first try"):
+        trainer.train()
+    trainer.train()
+    assert steps_of(tmp_path / "distops", "eval/loss") == [2, 4, 6]
+    assert any(event.blocked_s for event in Records(tmp_path / "distops").events())
 
 
 def test_trainer_refuses_to_run_separate_jobs(jobs):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import time
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -36,10 +37,13 @@ class DistopsCallback(TrainerCallback):  # type: ignore[misc]
         self._named, self._trackers = run_dir, make_trackers(trackers)
         self._run: Run | None = None
         self._after_training: Sink | None = None
+        self._busy_until = 0.0  # Trainer does not say when a save begins: it is after all else.
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         if args.world_size < (size := world().size):
             raise DistopsError(separate_jobs.describe(size, "Trainer", separate_jobs.ACCELERATE))
+        if self._run:  # Trainer tells of no exception, and `auto_find_batch_size` tries again.
+            self._run._abandon(DistopsError("train() ended early, and was called again."))
         if self._after_training:
             self._after_training.close()
         every = int(state.logging_steps) if args.logging_strategy == "steps" else 0
@@ -54,12 +58,14 @@ class DistopsCallback(TrainerCallback):  # type: ignore[misc]
             self._run.advance(state.global_step + 1)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._busy_until = time.monotonic()
         if self._run and self._run.should_save:
             control.should_save, control.should_evaluate = True, False
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._run:
-            self._run._note_foreign_save(f"{args.output_dir}/checkpoint-{state.global_step}")
+            folder = f"{args.output_dir}/checkpoint-{state.global_step}"
+            self._run._note_foreign_save(folder, time.monotonic() - self._busy_until)
 
     def on_log(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         metrics = {
@@ -67,8 +73,10 @@ class DistopsCallback(TrainerCallback):  # type: ignore[misc]
             for name, value in (others.get("logs") or {}).items()
             if isinstance(value, int | float | str)
         }
+        self._busy_until = time.monotonic()
         if self._run:
-            self._run.log(metrics)
+            # Trainer has merged them. A second merge would average evaluations of different steps.
+            self._run._meter.write(metrics, state.global_step)
         elif world().is_main:
             if self._after_training is None:
                 directory = self._directory(args)

@@ -100,6 +100,10 @@ class Meter:
         for logged_at in sorted(by_step):
             self._writer.log(by_step[logged_at], logged_at)
 
+    def write(self, merged: Mapping[str, Any], step: int) -> None:
+        """Local. Values that another library has merged; the main rank's count."""
+        self._writer.log(merged, step)
+
     def close(self, exit_code: int) -> None:
         self._stragglers.close()
         self._writer.close(exit_code)

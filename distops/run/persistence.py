@@ -52,11 +52,13 @@ class Persistence:
         self._saver.save(step, state, metrics, run, after=logged)
         self.saved_step, self._blocked_s = step, time.monotonic() - called
 
-    def note_foreign(self, step: int, folder: str) -> None:
+    def note_foreign(self, step: int, folder: str, blocked_s: float) -> None:
         """Collective. Another library has saved this step, in its own format."""
         self._backend.barrier()
         self.saved_step = step
-        record_event(self._run_dir, "saved", step=step, folder=folder)
+        record_event(
+            self._run_dir, "saved", step=step, folder=folder, blocked_s=round(blocked_s, 4)
+        )
 
     def wait(self) -> None:
         self._saver.wait()

@@ -225,10 +225,10 @@ class Run:
     def _expect(self, last_step: int | None) -> None:
         self._meter.last_step = last_step
 
-    def _note_foreign_save(self, folder: str) -> None:
+    def _note_foreign_save(self, folder: str, blocked_s: float) -> None:
         """Collective, for an integration. Ends the run if the job was told to stop."""
         self._meter.secure(self._step)
-        self._persistence.note_foreign(self._step, folder)
+        self._persistence.note_foreign(self._step, folder, blocked_s)
         if self._cadence.stop_signal:
             with self:
                 self._end_step()
