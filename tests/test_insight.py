@@ -116,6 +116,18 @@ def test_without_a_launcher_the_run_still_tells_why_it_ended(jobs, command, endi
     assert command("logs", run, "--level", "error").count("Traceback") == 1
 
 
+def test_a_loop_that_forgets_to_save_is_told_once(jobs):
+    script = jobs.script("""
+        import distops
+        for name in ("forgets", "looks"):
+            with distops.init(run_dir=name, trackers=(), save_every=2) as run:
+                for step in run.steps(until=6):
+                    name == "looks" and run.should_save
+    """)
+    output = jobs.start(sys.executable, script).ends_with(0).output
+    assert re.findall(r"step (\d) was not saved", output) == ["2"]
+
+
 def test_a_large_job_is_folded(tmp_path):
     (tmp_path / "status").mkdir()
     (tmp_path / "logs").mkdir()

@@ -13,6 +13,7 @@ from distops.backends.protocol import Backend
 from distops.core import probe
 from distops.core.durations import parse_duration
 from distops.core.errors import DistopsError, positive
+from distops.core.logs import get_logger
 from distops.core.signals import PREEMPTIONS
 
 # Ranks confer about this often. At every step it would cost a quick one several percent.
@@ -24,6 +25,7 @@ class Cadence:
         """`save_every` is a number of steps as an int, or of seconds as a float."""
         self._backend, self._save_every = backend, save_every
         self.stop_signal: int | None = None  # Once all ranks know of it.
+        self.is_heeded = save_every is None  # Whether the script has looked, or has saved.
         self._received = 0
         self._previous: dict[int, Any] = {}
         self._saved_at = self._conferred_at = time.monotonic()
@@ -60,7 +62,17 @@ class Cadence:
         self._interval, self._steps_left = 1, 0
 
     def note_saved(self) -> None:
-        self._saved_at = time.monotonic()
+        self._saved_at, self.is_heeded = time.monotonic(), True
+
+    def note_due(self, step: int) -> None:
+        """After a step at which to save."""
+        if not (self.is_heeded or self.stop_signal) and self._backend.rank == 0:
+            get_logger("distops").warning(
+                "step %s was not saved, for save_every does not save by itself: add "
+                "`if run.should_save: run.save(state)` to the loop.",
+                f"{step:,}",
+            )
+        self.is_heeded = True
 
     def close(self) -> None:
         if self._previous and threading.current_thread() is threading.main_thread():

@@ -65,6 +65,7 @@ class Run:
     @property
     def should_save(self) -> bool:
         """Local. True on every rank at `save_every`, at the last step, and when told to stop."""
+        self._cadence.is_heeded = True
         return self._should_save
 
     def key(self) -> Any:
@@ -249,6 +250,8 @@ class Run:
             return
         self._is_step_open = False
         self._meter.end_step(self._step)
+        if self._should_save:
+            self._cadence.note_due(self._step)
         if signum := self._cadence.stop_signal:
             self._meter.flush(self._step)
             self._persistence.wait()
