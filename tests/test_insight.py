@@ -255,11 +255,13 @@ def test_where_the_time_goes():
         Event(70, "saved", step=60, blocked_s=10),
         Event(129, "last_step", step=101, at=110),
         Event(130, "attempt_ended", exit_code=124, verdict=Verdict("hang", "")),
-        Event(500, "attempt_started", 1),
-        Event(505, "first_step", 1, step=61),
+        Event(200, "attempt_started", 1),
+        Event(207, "attempt_ended", 1, exit_code=1, verdict=Verdict("exception", "")),
+        Event(500, "attempt_started", 2),
+        Event(505, "first_step", 2, step=61),
     ]
     totals = timeline.total_by_use(timeline.find_attempts(events, (600, 150)))
-    assert list(totals.values()) == pytest.approx([54 + 95, 10, 10, 20 + 5, 36])
+    assert list(totals.values()) == pytest.approx([54 + 95, 10, 10, 20 + 7 + 5, 36])
 
 
 def test_long_curves_keep_their_extremes_and_lose_what_was_rewound(tmp_path):

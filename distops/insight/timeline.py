@@ -38,9 +38,13 @@ def find_attempts(events: Sequence[Event], latest: tuple[float, int | None]) -> 
             attempts[-1].last = (attempts[-1].ended_at, latest[1])
     firsts = [attempt.first[1] if attempt.first else 2**63 for attempt in attempts]
     repeated_from = list(itertools.accumulate([2**63, *reversed(firsts)], min))[-2::-1]
+    has_steps = any(attempt.first for attempt in attempts)
     for index, attempt in enumerate(attempts):
         is_restart = index > 0 and attempts[index - 1].exit_code != 0
         attempt.spans = _divide(attempt, repeated_from[index], is_restart=is_restart)
+        if has_steps and attempt.first is None:  # The script counts steps, and did not get to one.
+            use = RESTARTS if is_restart or attempt.verdict else STARTUP
+            attempt.spans = [(use, attempt.started_at, attempt.ended_at)]
     return attempts
 
 
