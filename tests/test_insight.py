@@ -334,6 +334,13 @@ def test_damaged_files_give_what_can_be_read_and_a_warning(finished, tmp_path, c
     assert "files" in command("bundle", run, "-o", tmp_path)
 
 
+def test_absurd_values_do_not_end_a_report(tmp_path, command):
+    record = {"step": 1, "time": 0, "metrics": {"x": {"histogram": {"count": 10**400}}}}
+    (tmp_path / "metrics.jsonl").write_text(json.dumps(record))
+    (tmp_path / "run.json").write_text('{"a":' * 700 + "1" + "}" * 700)
+    assert "run.json" in command("report", tmp_path)
+
+
 def test_the_stored_run_of_format_1_opens(tmp_path, command):
     run = ROOT / "tests/data/format-1"
     assert "finished, step 2" in command("status", run)

@@ -45,8 +45,6 @@ class Report:
 
     def page(self) -> bytes:
         records, status = self._records, self._status
-        config = redact(records.json(records.dir.config, dict) or {})
-        config.pop("_format", None)
         content = {
             "name": records.dir.path.name,
             "state": status.state,
@@ -61,8 +59,8 @@ class Report:
             "breakdowns": [(name, self._scores(name)) for name in self._breakdowns],
             "images": list(self._images()),
             "last_values": list(self._last_values()),
-            "config": _as_rows(config),
-            "record": _as_rows(redact(records.json(records.dir.record, dict) or {})),
+            "config": self._settings(records.dir.config),
+            "record": self._settings(records.dir.record),
             "model": records.text(records.dir.model, _MAX_TEXT_BYTES),
             "warnings": list(records.warnings),
         }
@@ -78,6 +76,15 @@ class Report:
         by_rank = self._by_rank()[-2:]
         title = f"{self._records.dir.path.name}: {summary.headline(self._status)}"
         return charts.as_png(title, self._curves()[: 6 - len(by_rank)] + by_rank, self._of_time())
+
+    def _settings(self, path: Path) -> list[tuple[str, str]]:
+        settings = self._records.json(path, dict) or {}
+        settings.pop("_format", None)
+        try:
+            return _as_rows(redact(settings))
+        except RecursionError:
+            self._records.warn(path, "left out, for it is nested too deeply")
+            return []
 
     def _curves(self) -> list[tuple[str, Drawing]]:
         def priority(name: str) -> tuple[int, bool, int]:
@@ -151,7 +158,11 @@ class Report:
                 yield (
                     name,
                     f"{step:,}",
-                    ", ".join(f"{k} {v:.4g}" for k, v in facts.items() if type(v) in (int, float)),
+                    ", ".join(
+                        f"{k} {v:.4g}" if type(v) is float else f"{k} {v}"
+                        for k, v in facts.items()
+                        if k != "counts"
+                    ),
                 )
             elif "text" in value:
                 yield name, f"{step:,}", str(value["text"])[:5000]
