@@ -137,6 +137,11 @@ def test_an_unmodified_fabric_script_runs(jobs):
         fabric = lightning.Fabric(accelerator="cpu", devices=2)
         fabric.launch()
         print(fabric.all_reduce(torch.ones(()), reduce_op="sum"), psutil.Process().children())
+
+        from distops.integrations.lightning import DistopsLogger
+        (logger := DistopsLogger(trackers=())).log_metrics({"loss": 1}, 1)
+        torch.distributed.destroy_process_group()
+        logger.log_metrics({"test": 1}, 1)  # This is not a sign of separate jobs.
     """)
     assert jobs.launch("-n", 2, script).ends_with(0).output.count("] tensor(2.) []") == 2
 

@@ -20,6 +20,9 @@ else:
 class DistopsLogger(Logger):  # type: ignore[misc]
     """Writes the main rank's metrics and hyperparameters to the run directory and trackers."""
 
+    # A script may leave its group after training, and test on the main rank alone.
+    _has_seen_group = False
+
     def __init__(
         self, run_dir: StrPath | None = None, *, trackers: Trackers = ("tensorboard",)
     ) -> None:
@@ -44,7 +47,8 @@ class DistopsLogger(Logger):  # type: ignore[misc]
             self._sink.configure(params)
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        if (size := world().size) > 1 and frameworks.torch_group() is None:
+        DistopsLogger._has_seen_group |= frameworks.torch_group() is not None
+        if (size := world().size) > 1 and not DistopsLogger._has_seen_group:
             raise DistopsError(separate_jobs.describe(size, "Lightning", separate_jobs.LIGHTNING))
         if _is_main():
             self._sink.log(metrics, step)
