@@ -22,7 +22,9 @@ def record_event(run_dir: RunDir, event: str, **fields: Any) -> None:
 
 def record_end(run_dir: RunDir, step: int, error: BaseException | None) -> None:
     """Local. On every rank, since each has its own traceback."""
-    ending = probe.describe(error) if error is not None else {"kind": "exit", "code": 0}
+    ending: dict[str, Any] = (
+        probe.describe(error) if error is not None else {"kind": "exit", "code": 0}
+    )
     if ending.get("traceback") and variables.SUPERVISOR not in os.environ:
         with (
             contextlib.suppress(OSError),  # It is on stderr too, and must not be displaced.
