@@ -113,7 +113,8 @@ def test_without_a_launcher_the_run_still_tells_why_it_ended(jobs, command, endi
     source = "import distops; run = distops.init(run_dir='run', trackers=()); run.advance(7)"
     assert jobs.start(sys.executable, "-c", f"{source}\n{ending}").code
     assert re.search(shown, command("status", run), re.S)
-    assert command("logs", run, "--level", "error").count("Traceback") == 1
+    errors = command("logs", run, "--level", "error")
+    assert len(re.findall(r"\d \[rank 0\] Traceback", errors)) == 1
 
 
 def test_a_loop_that_forgets_to_save_is_told_once(jobs):

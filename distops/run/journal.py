@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+from datetime import datetime
 from typing import Any
 
 from distops.core import events, jsonlines, probe, variables
@@ -26,11 +27,13 @@ def record_end(run_dir: RunDir, step: int, error: BaseException | None) -> None:
         probe.describe(error) if error is not None else {"kind": "exit", "code": 0}
     )
     if ending.get("traceback") and variables.SUPERVISOR not in os.environ:
+        stamp = datetime.now().isoformat(" ", "milliseconds").replace(".", ",")
+        text = f"{stamp} ERROR distops: raised at step {step:,}\n{ending['traceback']}"
         with (
             contextlib.suppress(OSError),  # It is on stderr too, and must not be displaced.
             jsonlines.open_for_append(run_dir.log(world().rank)) as log,
         ):
-            jsonlines.write_all(log.fileno(), ending["traceback"].encode(errors="backslashreplace"))
+            jsonlines.write_all(log.fileno(), text.encode(errors="backslashreplace"))
     if run_dir.is_ours:
         verdict = _verdict(ending, step)
         record_event(run_dir, "attempt_ended", exit_code=ending["code"], step=step, verdict=verdict)
