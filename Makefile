@@ -11,8 +11,9 @@ demo: $(READY)
 demo-jax: $(READY)
 	$(BIN)/distops launch -n 2 --backend jax examples/gpt_jax.py $(ARGS)
 
+# Much of a test is waiting, so two at a time are faster even on two cores.
 test: $(READY)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 # Needs root on Debian, for namespaces, sshd and Slurm, and micromamba, for SeaweedFS.
 test-cluster: $(READY) .venv/seaweedfs/bin/weed

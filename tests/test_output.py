@@ -1,5 +1,6 @@
 """What ranks write, on its way to the files and the console."""
 
+import contextlib
 import os
 import pty
 import re
@@ -99,11 +100,10 @@ def test_on_a_terminal_bars_are_live_and_a_debugger_works(jobs):
     screen = bytearray()
 
     def shows(text):
-        try:
+        with contextlib.suppress(BlockingIOError):
             screen.extend(os.read(ours, 65536))
-        except BlockingIOError:
-            return text in screen
-        return text in screen
+        # A line that comes in pieces is drawn live, between these.
+        return text in screen.replace(b"\x1b[?7l", b"").replace(b"\x1b[?7h", b"")
 
     for awaited, typed in [
         (b"[rank 0] 10% done", b"\n"),

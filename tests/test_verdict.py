@@ -75,3 +75,11 @@ def test_the_start_of_a_chain_of_exceptions_is_found():
 )
 def test_ranks_are_folded(ranks, text):
     assert describe_ranks(ranks) == text
+
+
+def test_an_error_of_ours_shows_the_users_line_and_none_of_our_own():
+    frames = (("train.py", "run.restore(state)"), (tracebacks.__file__, "raise DistopsError"))
+    traceback = "".join(f'  File "{file}", line 1, in f\n    {code}\n' for file, code in frames)
+    ending = Ending(0, "exception", 1, 0, "distops.core.errors.DistopsError: no fit", traceback)
+    lines = wording.render(judge([ending], 1), cleanup="", log="").splitlines()
+    assert lines[2:4] == ["    run.restore(state)", "  DistopsError: no fit"]

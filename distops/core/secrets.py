@@ -9,8 +9,9 @@ REDACTED = "<redacted>"
 
 # Whole words at the end of a name: `hf_token` is a secret, `max_tokens` and `token_dim` are not.
 _SECRET_NAME = re.compile(
-    r"(?:^|_)(?:pgpassword|db_pass|password|passwd|passphrase|pwd|secrets?|credentials?|authorization|auth|cookie"
-    r"|apikey|token|(?:api|access|secret|private|wandb|openai|account|license|ssh|auth)_key(?:_id)?)$"
+    r"(?:^|_)(?:(?:pg)?password|db_pass|passwd|passphrase|pwd|secrets?|credentials?|authorization"
+    r"|auth|cookie|apikey|(?:hf)?token"
+    r"|(?:api|access|secret|private|wandb|openai|azure|account|license|ssh|auth)_key(?:_id)?)$"
 )
 _TOKENIZER_NAME = re.compile(
     r"(?:^|_)(?:pad|eos|bos|unk|sep|cls|mask|eot|eod|start|end|stop|special|image|per|next)_token$"

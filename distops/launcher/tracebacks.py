@@ -36,7 +36,7 @@ def fatal_stack(log: str) -> str:
     return "\n".join(reversed(list(frames)))
 
 
-def key_frames(traceback: str, limit: int = 5) -> list[str]:
+def key_frames(traceback: str, limit: int = 5, *, only_own: bool = False) -> list[str]:
     """The innermost frames, where the user's own outrank those inside libraries."""
     frames: list[list[str]] = []
     for line in traceback.rpartition(_START)[2].splitlines():
@@ -46,6 +46,8 @@ def key_frames(traceback: str, limit: int = 5) -> list[str]:
             break
         elif frames and len(frames[-1]) == 1 and not _CARETS.match(line):
             frames[-1].append("  " + line.strip(" |"))
+    while only_own and len(frames) > 1 and not _is_own(frames[-1][0]):
+        frames.pop()
     last = len(frames) - 1
     by_worth = sorted(range(len(frames)), key=lambda n: (n == last, _is_own(frames[n][0]), n))
     lines, previous = [], -1

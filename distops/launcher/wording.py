@@ -12,6 +12,7 @@ from distops.launcher.verdict import Ending, Hang, Loss, Verdict
 
 _MAX_MESSAGE_LINES = 6
 _MAX_OTHERS = 20
+_OUR_ERRORS = "distops.core.errors."
 _MAX_STACKS_CHARS = 45_000  # They travel in one packet.
 _MAX_LINE_CHARS = 500
 # Escape sequences in an error's text must not reach the terminal as commands.
@@ -147,8 +148,10 @@ def signal_name(signum: int) -> str:
 
 
 def _details(culprit: Ending) -> list[str]:
-    lines = _relative(tracebacks.key_frames(culprit.traceback))
-    message = culprit.message.splitlines()
+    # Our own errors say all there is to say, and where in distops they came from is only noise.
+    is_ours = culprit.message.startswith(_OUR_ERRORS)
+    lines = _relative(tracebacks.key_frames(culprit.traceback, only_own=is_ours))
+    message = culprit.message.removeprefix(_OUR_ERRORS).splitlines()
     if len(message) > _MAX_MESSAGE_LINES:
         # An error from a loader worker quotes its traceback, and so has its point at the end.
         message = [*message[:2], "...", *message[-3:]]

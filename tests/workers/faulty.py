@@ -29,8 +29,15 @@ def join():
     import torch
 
     torch.distributed.init_process_group("gloo")
-    zero = torch.zeros(1)  # Kept, since gloo aborts when it frees a tensor as Python unloads.
-    return lambda: torch.distributed.all_reduce(zero)
+    zero = torch.zeros(1)
+    alone = zero._use_count()
+
+    def all_reduce():
+        torch.distributed.all_reduce(zero)
+        while zero._use_count() > alone:  # gloo aborts if it lets go of it as Python unloads.
+            time.sleep(0.001)
+
+    return all_reduce
 
 
 def start_helpers():

@@ -123,8 +123,8 @@ def check_jax():
 
 
 for check in (
-    *(check_arithmetic, check_different_keys, check_nonfinite, check_rich_values, check_memory),
-    *(check_steady_state, *[check_jax] * (sys.argv[1] == "jax")),
+    *(check_steady_state, check_arithmetic, check_different_keys, check_nonfinite),
+    *(check_rich_values, check_memory, *[check_jax] * (sys.argv[1] == "jax")),
 ):
     check()
 
