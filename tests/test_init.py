@@ -93,3 +93,13 @@ def test_seeds_repeat_and_streams_differ():
 def test_a_bad_seed_is_refused(seed):
     with pytest.raises(distops.DistopsError, match="whole number"):
         distops.seed_everything(seed)
+
+
+def test_a_python_without_memfd_create_as_condas_still_reports_its_step(jobs):
+    jobs.script("import os; vars(os).pop('memfd_create', None)", "conda/sitecustomize.py")
+    script = jobs.script("""
+        import distops
+        for step in distops.init(trackers=()).steps():
+            assert step < 3
+    """)
+    assert jobs.launch(script, env={"PYTHONPATH": "conda"}).ends_with(1).verdict["step"] == 3

@@ -52,5 +52,16 @@ def receive(link: Link) -> tuple[Message | None, list[int]]:
     return (marshal.loads(packet) if packet else None), fds
 
 
+def memory_file(name: str) -> int:
+    """A file without a path, to hand to the other end."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    import tempfile  # conda builds Python against a C library that is too old for that.
+
+    folder = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    with tempfile.TemporaryFile(prefix=name, dir=folder) as file:
+        return os.dup(file.fileno())
+
+
 def new_address() -> str:
     return f"distops-{os.urandom(12).hex()}"

@@ -47,7 +47,7 @@ class _Probe:
     def set_step(self, step: int) -> None:
         # Shared memory costs a step nothing, and can still be read after a SIGKILL.
         if self._step is None:
-            fd = os.memfd_create("distops-step")
+            fd = channel.memory_file("distops-step")
             os.ftruncate(fd, 8)
             self._step = memoryview(mmap.mmap(fd, 8)).cast("q")
             self._step[0] = step
@@ -58,7 +58,7 @@ class _Probe:
     def watch(self) -> None:
         self.is_watching = True
         # This needs no GIL, so it tells where a rank is that cannot answer.
-        dump = os.memfd_create("distops-stacks")
+        dump = channel.memory_file("distops-stacks")
         faulthandler.register(DUMP_SIGNAL, dump)
         self.send("hello", {"pid": os.getpid(), "main_thread": self._main_thread}, (dump,))
         # The thread inherits the mask, so signals keep going where the script expects them.
