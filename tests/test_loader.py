@@ -202,3 +202,17 @@ def test_deterministic_turns_on_torchs_kernels(jobs):
         assert "deterministic_ops=true" in os.environ["XLA_FLAGS"]
     """)
     jobs.launch(script).ends_with(0)
+
+
+def test_a_worker_leaves_though_it_has_inherited_a_held_lock(jobs):
+    script = jobs.script("""
+        import os, threading, distops
+        pid = os.getpid()
+        threading._register_atexit(lambda: os.getpid() == pid or threading.Event().wait())
+        with distops.init(trackers=()) as run:
+            print(len(list(run.loader(range(8), batch_size=2, num_workers=1))), "batches")
+    """)
+    assert (
+        "4 batches"
+        in jobs.launch("--startup-timeout", 20, "--hang-timeout", 20, script).ends_with(0).output
+    )

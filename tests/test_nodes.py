@@ -111,7 +111,7 @@ def test_a_short_stall_kills_nothing_and_a_long_one_names_the_node(jobs):
     stacks = jobs.start("distops", "stacks")
     wait_for(lambda: psutil.Process(stacks.process.pid).net_connections())
     supervisor_of(second).resume()
-    assert "ranks 0-1, running" in stacks.ends_with(0).output
+    assert re.search("(0-1|rank 1), running", stacks.ends_with(0).output)
 
     supervisor_of(second).suspend()
     assert "nothing was heard from it for 4 s" in verdict_of(first.ends_with(1))

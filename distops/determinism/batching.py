@@ -4,13 +4,15 @@ import atexit
 import collections
 import contextlib
 import functools
-import multiprocessing
+import multiprocessing.util
 import os
 import random
 import signal
+import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ProcessPoolExecutor
+from multiprocessing.context import ForkContext, ForkProcess
 from typing import Any
 
 import numpy as np
@@ -84,8 +86,6 @@ class WorkerStart:
 @functools.cache
 def _exit_flag(pid: int) -> Any:
     """Set before multiprocessing's own exit handler terminates the workers and waits for them."""
-    import multiprocessing.util
-
     flag = multiprocessing.RawValue("b", 0)
     atexit.register(setattr, flag, "value", 1)
     return flag
@@ -131,7 +131,8 @@ class PlainBatches:
         multiprocessing_context: str = "fork",
     ) -> None:
         self._maker, self._workers, self._prefetch = maker, num_workers, prefetch_factor
-        self._context = multiprocessing.get_context(multiprocessing_context)
+        context = multiprocessing.get_context(multiprocessing_context)
+        self._context = _Forking() if isinstance(context, ForkContext) else context
 
     def __call__(self, tasks: Iterable[Task]) -> Generator[Any, None, None]:
         if not self._workers:
@@ -149,6 +150,17 @@ class PlainBatches:
                     yield ahead.popleft().result()
             while ahead:
                 yield ahead.popleft().result()
+
+
+class _ForkedWorker(ForkProcess):
+    def run(self) -> None:
+        super().run()
+        sys.stdout.flush()
+        os._exit(0)  # Python's way out takes locks that another pool may have held at the fork.
+
+
+class _Forking(ForkContext):
+    Process = _ForkedWorker
 
 
 class _Tasks:

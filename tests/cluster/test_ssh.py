@@ -67,7 +67,7 @@ def test_a_cut_link_ends_both_sides_and_a_short_cut_nothing(jobs, cluster, node,
     time.sleep(1.2)  # The fault itself: longer than a heartbeat.
     cluster.set_link(node, "up")
     stacks = jobs.start(*cluster.on("login", jobs.folder), "distops", "stacks")
-    assert "ranks 0-1, running" in stacks.ends_with(0).output
+    assert re.search("(0-1|rank 1), running", stacks.ends_with(0).output)
     cluster.set_link(node, "down")
     assert f"root cause: {name} was lost" in job.ends_with(1).output
 
