@@ -96,7 +96,8 @@ def _brief(
     here, home = os.getcwd(), os.path.expanduser("~")
     if fanout.is_elsewhere and f"{here}/".startswith(f"{home}/"):
         here = f"~{here.removeprefix(home)}"
-    ours = {k: v for k, v in os.environ.items() if k.startswith("PET_") or k == variables.RUN_DIR}
+    kept = (variables.RUN_DIR, "SLURM_CPUS_PER_TASK")  # srun must not see it, and scripts read it.
+    ours = {k: v for k, v in os.environ.items() if k.startswith("PET_") or k in kept}
     return {
         "version": distops.__version__,
         "words": words,

@@ -14,7 +14,7 @@ from distops.core.hostlist import expand_hosts
 # These would confine a node's one task to the share of one rank.
 _PER_TASK = (
     *("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_NTASKS_PER_GPU", "SLURM_GPU_BIND"),
-    *("SLURM_TRES_BIND", "SRUN_CPUS_PER_TASK", "SLURM_DISTRIBUTION", "SLURM_CPU_BIND"),
+    *("SLURM_TRES_BIND", "SRUN_CPUS_PER_TASK", "SLURM_DISTRIBUTION", "SLURM_CPUS_PER_TASK"),
 )
 
 
@@ -56,7 +56,7 @@ def fan_out(environ: Mapping[str, str], python: str) -> Fanout | None:
             "--ntasks-per-node=1` before the container's command, or add --standalone."
         )
     counts = (f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", "--ntasks-per-node=1")
-    manner = ("--whole", "--overlap", "--kill-on-bad-exit=0", "--wait=0")
+    manner = ("--whole", "--overlap", "--cpu-bind=none", "--kill-on-bad-exit=0", "--wait=0")
     streams = ("--input=all", "--export=ALL")
     # Without a number of tasks in the request, Slurm counts the CPUs here.
     has_tasks = "SLURM_NTASKS" in environ or "SLURM_NTASKS_PER_NODE" in environ

@@ -3,19 +3,21 @@
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
+from distops.checkpoint.pause import collector_paused
 from distops.insight.records import Count, Records
 
 POINTS = 1000
 MAX_NAMES = 2000
-_BATCH_BYTES = 4 << 20
+_REWIND = b'"rewind":'
 
 
-class _Record(msgspec.Struct):
+class _Record(msgspec.Struct, gc=False):
     step: Count
     metrics: dict[str, Any]
 
@@ -70,42 +72,39 @@ class Metrics:
         self.curves: dict[str, Curve] = {}
         self.media: dict[str, tuple[int, dict[str, Any]]] = {}  # The last of each, with its step.
         self._records, self._path = records, records.dir.metrics
-        self._batch: dict[tuple[str, ...], list[tuple[Any, ...]]] = defaultdict(list)
+        self._decoder = msgspec.json.Decoder(_Record)
         self._read()
 
+    @collector_paused()
     def _read(self) -> None:
-        # A record holds unless a later rewind goes below it.
-        rewinds = [
-            step
-            for line in self._records.lines(self._path)
-            if (step := self._rewind(line)) is not None
-        ]
+        blocks = (block for block in self._records.blocks(self._path) if _REWIND in block)
+        lines = (line for block in blocks for line in block.splitlines())
+        rewinds = [step for step in map(self._rewind, lines) if step is not None]
+        # A record holds unless a later rewind goes below it. The limit in force comes last.
         limits = list(itertools.accumulate([2**63, *reversed(rewinds)], min))
-        decode, size = msgspec.json.Decoder(_Record).decode, 0
-        for line in self._records.lines(self._path):
-            record: _Record | None
+        for block in self._records.blocks(self._path):
             try:
-                record = decode(line)
+                records: Iterable[_Record] = self._decoder.decode_lines(block)
             except (ValueError, RecursionError, msgspec.DecodeError):
-                if self._rewind(line) is not None:
-                    del limits[max(len(limits) - 1, 1) :]  # A live run may have made another since.
-                    continue
-                record = self._records.parse(self._path, line, _Record) if line.strip() else None
-            if record and record.step <= limits[-1]:
-                self._batch[tuple(record.metrics)].append((record.step, *record.metrics.values()))
-                if (size := size + len(line)) > _BATCH_BYTES:
-                    size = 0
-                    self._take_batch()
-        self._take_batch()
+                records = self._line_by_line(block, limits)
+            batch = defaultdict(list)
+            for record in records:
+                if record.step <= limits[-1]:
+                    batch[tuple(record.metrics)].append((record.step, *record.metrics.values()))
+            self._take(batch)
+
+    def _line_by_line(self, block: bytes, limits: list[int]) -> Iterator[_Record]:
+        for line in filter(bytes.strip, block.splitlines()):
+            if self._rewind(line) is not None:
+                del limits[max(len(limits) - 1, 1) :]  # A live run may have made another since.
+            elif record := self._records.parse(self._path, line, _Record):
+                yield record
 
     def _rewind(self, line: bytes) -> int | None:
-        is_one = b'"rewind":' in line[:40] and (
-            found := self._records.parse(self._path, line, _Rewind)
-        )
-        return found.rewind if is_one and found else None
+        found = self._records.parse(self._path, line, _Rewind) if _REWIND in line[:25] else None
+        return found.rewind if found else None
 
-    def _take_batch(self) -> None:
-        batch, self._batch = self._batch, defaultdict(list)
+    def _take(self, batch: dict[tuple[str, ...], list[tuple[Any, ...]]]) -> None:
         for names, rows in batch.items():
             try:
                 table = np.array(rows, float)

@@ -12,6 +12,7 @@ from distops.core.errors import DistopsError
 from distops.core.rundir import FORMAT, RunDir, StrPath, shown
 
 _MAX_BYTES = 16 << 20  # Of a JSON file, or of one line.
+_BLOCK_BYTES = 2 << 20
 
 T = TypeVar("T")
 Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
@@ -93,12 +94,18 @@ class Records:
         return self.parse(path, self.text(path, _MAX_BYTES), kind) if path.exists() else None
 
     def lines(self, path: Path, *, tail_bytes: int | None = None) -> Iterator[bytes]:
+        for block in self.blocks(path, tail_bytes=tail_bytes):
+            yield from block.splitlines()
+
+    def blocks(self, path: Path, *, tail_bytes: int | None = None) -> Iterator[bytes]:
+        """Of whole lines."""
         try:
             with path.open("rb") as file:
                 if tail_bytes and (start := os.fstat(file.fileno()).st_size - tail_bytes) > 0:
                     file.seek(start)
                     file.readline(_MAX_BYTES)
-                yield from iter(lambda: file.readline(_MAX_BYTES), b"")
+                while block := file.read(_BLOCK_BYTES):
+                    yield block + file.readline(_MAX_BYTES)
         except FileNotFoundError:
             return
         except OSError as error:
