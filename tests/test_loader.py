@@ -51,6 +51,46 @@ class Stream:
         self.at = state["at"]
 
 
+class OneByOne:
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
+@pytest.mark.parametrize("backend", ["single", "torch"])
+def test_arrays_give_in_one_copy_what_their_samples_would(start, backend, tmp_path):
+    values = np.arange(11 * 24).reshape(11, 2, 3, 4)
+    np.save(tmp_path / "rows.npy", values.astype(np.uint16))
+    arrays = [values.astype(dtype) for dtype in (bool, np.int8, np.float16, np.float64)]
+    arrays += [values[:, 0, 0, 0], np.asfortranarray(values), np.load(tmp_path / "rows.npy", "c")]
+    if backend == "torch":
+        import torch
+
+        tensor = torch.from_numpy(values)
+        arrays += [tensor.to(dtype) for dtype in (torch.bfloat16, torch.uint8, torch.uint16)]
+        arrays += [tensor.contiguous(memory_format=torch.channels_last), tensor[:, 0, 0, 0]]
+        arrays += [torch.utils.data.TensorDataset(tensor, tensor[:, 0, 0, 0].float())]
+
+    def facts(batch):
+        if isinstance(batch, list):
+            return list(map(facts, batch))
+        strides = batch.stride() if backend == "torch" else None
+        return type(batch), batch.dtype, strides, batch.tolist()
+
+    def read(wrap):
+        with start(backend, seed=0) as run:
+            options = {"batch_size": 4, "shuffle": True, "remainder": "pad"}
+            loaders = [run.loader(wrap(a), name=str(n), **options) for n, a in enumerate(arrays)]
+            return [list(map(facts, loader)) for loader in loaders]
+
+    assert read(lambda array: array) == read(OneByOne)
+
+
 @given(
     st.integers(1, 60), st.integers(1, 5), st.integers(1, 4), st.integers(1, 4), st.integers(0, 5)
 )
@@ -118,7 +158,7 @@ def test_a_resume_goes_on_from_every_step(start, source, remainder, seed, limit)
 def test_streams_differ_by_seed_rank_and_step(start):
     def draws(seed, rank):
         with start(seed=seed) as run:
-            run._data.rank = rank
+            run._course.data.rank = rank
             return [(random.random(), np.random.rand()) for _ in run.steps(until=2)]
 
     assert draws(0, 1) == draws(0, 1)

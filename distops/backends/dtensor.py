@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from distops.backends.arrays import Shard
+from distops.backends.transfer import Shape
 from distops.core.errors import DistopsError
 
-Shape = tuple[int, ...]
 # For each dimension, the runs of global indices held here, as (start, length).
 Spans = list[list[tuple[int, int]]]
 
@@ -25,7 +25,7 @@ def local_shards(array: Any) -> list[Shard]:
         return []
     if all(len(runs) == 1 for runs in spans):
         return [Shard(tuple(runs[0][0] for runs in spans), local)]
-    blocks: list[tuple[tuple[int, ...], Any]] = [((), local)]
+    blocks: list[tuple[Shape, Any]] = [((), local)]
     for dim, runs in enumerate(spans):
         lengths = [length for _, length in runs]
         blocks = [

@@ -34,8 +34,7 @@ def facts(array: Any) -> Facts:
     return ("torch", dtype, shape, address and (address, shape, array.stride(), dtype), False)
 
 
-def shards(array: Any) -> list[Shard]:
-    return torch_arrays.shards(array)
+shards = torch_arrays.shards
 
 
 def sample(array: Any, limit: int | None) -> np.ndarray:

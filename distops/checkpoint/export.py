@@ -1,7 +1,6 @@
 """From a checkpoint to one safetensors file, or to a folder for `from_pretrained`."""
 
 import json
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from distops.checkpoint.manifest import Manifest
 from distops.checkpoint.reader import Progress, Reader, Request
 from distops.checkpoint.safetensors import count_bytes, lay_out
 from distops.core.errors import DistopsError
+from distops.core.writing import replacing
 
 _SLAB_BYTES = 64 << 20
 
@@ -71,18 +71,13 @@ def _write(
     entries = {name: manifest["arrays"][source] for name, source in selected.items()}
     header, starts, size = lay_out({n: (e["dtype"], e["shape"]) for n, e in entries.items()}, {})
     out.parent.mkdir(parents=True, exist_ok=True)
-    draft = out.with_name(f".{out.name}.{os.getpid()}")
-    try:
-        with draft.open("wb") as file:
-            file.write(header)
-            for name in starts:
-                for request in _slabs(selected[name], entries[name]):
-                    reader.read([request])
-                    file.write(request.into.reshape(-1).view(np.uint8).data)
-                    progress(file.tell(), size)
-        draft.replace(out)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(out) as file:
+        file.write(header)
+        for name in starts:
+            for request in _slabs(selected[name], entries[name]):
+                reader.read([request])
+                file.write(request.into.reshape(-1).view(np.uint8).data)
+                progress(file.tell(), size)
 
 
 def _slabs(key: str, entry: dict[str, Any]) -> Iterator[Request]:

@@ -47,9 +47,8 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
     names = {code: name for name, (code, _) in DTYPES.items()}
     arrays: dict[str, Any] = {}
     for file in [path] if path.is_file() else sorted(path.glob("*.safetensors")):
-        with safe_open(
-            file, "numpy"
-        ) as checked:  # It validates the file, but lacks bf16 and float8.
+        # It validates the file, but lacks bf16 and float8.
+        with safe_open(file, "numpy") as checked:
             keys = list(checked.keys())
         data = np.memmap(file, np.uint8, "r")
         start = 8 + int.from_bytes(data[:8].tobytes(), "little")

@@ -9,9 +9,9 @@ from distops.checkpoint.catalog import Best, Catalog, Entry, choose
 from distops.checkpoint.contents import Contents
 from distops.checkpoint.manifest import NAME, RUN_KEY, Damaged, Manifest
 from distops.checkpoint.matcher import Load, Matcher
-from distops.checkpoint.pause import collector_paused
 from distops.checkpoint.reader import Reader, Request
 from distops.checkpoint.safetensors import count_bytes
+from distops.core.collector import collector_paused
 from distops.core.errors import DistopsError
 from distops.core.logs import get_logger
 from distops.core.ranks import world

@@ -16,10 +16,10 @@ from distops.checkpoint.catalog import UNFINISHED, Best, Catalog, best_rule
 from distops.checkpoint.commit import Commit, Order
 from distops.checkpoint.flatten import Flattened
 from distops.checkpoint.manifest import RUN_KEY
-from distops.checkpoint.pause import collector_paused
 from distops.checkpoint.plan import Plan
 from distops.checkpoint.staging import StagedFile, stage
 from distops.core import probe
+from distops.core.collector import collector_paused
 from distops.core.errors import DistopsError, positive
 from distops.core.logs import get_logger
 from distops.core.spans import describe_ranks

@@ -7,8 +7,8 @@ import os
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from distops.core.jsonlines import write_all
 from distops.core.rundir import StrPath
+from distops.core.writing import write_all
 
 FOLDER = -1  # The size that a listing gives a folder.
 _WRITE_BYTES = 64 << 20

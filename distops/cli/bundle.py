@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from distops.cli import parsing
+from distops.cli.output import output_file
 from distops.cli.tables import print_warnings
-from distops.cli.writing import replacing
 from distops.insight.bundle import write_bundle
 from distops.insight.records import Records
 
@@ -20,7 +20,7 @@ def main(words: list[str]) -> int:
     records = Records(arguments.run)
     path = arguments.output or Path()
     path = path / f"{records.dir.path.name}.zip" if path.is_dir() else path
-    with replacing(path) as file:
+    with output_file(path) as file:
         count = write_bundle(records, file)
     print(f"{path}: {count} files. Known kinds of secret are removed; look before you share it.")
     print_warnings(records.warnings)

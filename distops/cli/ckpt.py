@@ -24,6 +24,7 @@ from distops.checkpoint.saver import Saver
 from distops.cli import parsing
 from distops.cli.tables import print_table
 from distops.core.errors import DistopsError
+from distops.core.text import counted
 
 _DAMAGED_CODE = 1
 
@@ -51,18 +52,8 @@ def make_parser() -> argparse.ArgumentParser:
         ("ls", _list, "list the checkpoints", "runs/latest"),
         ("inspect", _inspect, "show what one holds", "runs/latest --step best"),
         ("verify", _verify, "check every byte, of all unless --step names one", "runs/latest"),
-        (
-            "export",
-            _export,
-            "write a safetensors file, or a from_pretrained folder",
-            "runs/latest my-model",
-        ),
-        (
-            "import",
-            _import,
-            "convert from torch.save, safetensors, DCP or Orbax",
-            "old.pt checkpoints",
-        ),
+        ("export", _export, "write safetensors or a from_pretrained folder", "runs/latest model"),
+        ("import", _import, "convert from torch.save, safetensors, DCP or Orbax", "old.pt ckpts"),
     ):
         command = made[name] = commands.add_parser(
             name, help=summary, description=summary, example=f"distops ckpt {name} {example}"
@@ -103,33 +94,28 @@ def _inspect(arguments: argparse.Namespace) -> None:
     catalog, entry, manifest = _open(arguments)
     files, ranks = len(manifest["files"]), manifest["world_size"]
     print(f"{catalog.storage.root}/{entry.folder}: step {entry.step}, format {manifest['format']}")
-    print(f"{decimal(entry.bytes)} in {files} files, from {ranks} ranks\n")
+    print(f"{decimal(entry.bytes)} in {counted(files, 'file')}, from {counted(ranks, 'rank')}\n")
     contents = Contents(manifest, 0, ranks)
     contents.add(manifest["state"], "")
-    rows = []
-    for key in list(contents.unused):
-        node = contents.nodes[key]
-        if node == nodes.ARRAY:
-            source, array = contents.array(key)
-            size = decimal(count_bytes(array["dtype"], array["shape"]))
-            note = (
-                f"{size}, {len(array['chunks'])} chunks" if source == key else f"tied to {source}"
-            )
-            rows.append((key, f"{array['dtype']} {array['shape']}", note.replace(", 1 chunks", "")))
-        else:
-            rows.append(
-                (key, "per rank" if node == nodes.PER_RANK else f"{nodes.decode(node)!r:.60}", "")
-            )
-    print_table(rows)
+    print_table([(key, *_describe(contents, key)) for key in list(contents.unused)])
+
+
+def _describe(contents: Contents, key: str) -> tuple[str, str]:
+    if (node := contents.nodes[key]) != nodes.ARRAY:
+        return "per rank" if node == nodes.PER_RANK else f"{nodes.decode(node)!r:.60}", ""
+    source, array = contents.array(key)
+    note = decimal(count_bytes(array["dtype"], array["shape"]))
+    if (chunks := len(array["chunks"])) != 1:
+        note += f", {chunks} chunks"
+    return f"{array['dtype']} {array['shape']}", note if source == key else f"tied to {source}"
 
 
 def _verify(arguments: argparse.Namespace) -> int:
     catalog = find_catalog(arguments.path)
-    entries = (
-        _choose(catalog, "latest")[::-1]
-        if arguments.step is None
-        else [_pick(catalog, arguments.step)]
-    )
+    if arguments.step is None:
+        entries = _choose(catalog, "latest")[::-1]
+    else:
+        entries = [_pick(catalog, arguments.step)]
     outcomes = []
     for entry in entries:
         outcomes.append("unfinished" if entry.state == "unfinished" else _check(catalog, entry))
@@ -191,8 +177,7 @@ def _step(text: str) -> int | str:
 def _progress(what: str) -> Iterator[reader.Progress]:
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), DownloadColumn())
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    with bar:
         task = bar.add_task(what, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

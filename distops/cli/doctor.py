@@ -8,8 +8,9 @@ import sys
 from pathlib import Path
 
 from distops.cli import machines, parsing
-from distops.cli.tables import paint, printable
+from distops.cli.tables import paint
 from distops.core import variables
+from distops.core.text import printable
 from distops.insight.diagnosis import diagnose
 from distops.launcher.devices import count_gpus
 

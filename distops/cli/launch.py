@@ -48,7 +48,8 @@ def make_job(arguments: argparse.Namespace, place: Placement, secret: str) -> Jo
     ranks = count_ranks(
         arguments.nproc_per_node or place.ranks or "1", gpus=gpus, cpus=devices.count_cpus()
     )
-    is_direct = place.nodes == 1 and not torchrun_flags.needs_torchrun(arguments)
+    uses_torchrun = torchrun_flags.needs_torchrun(arguments)
+    is_direct = place.nodes == 1 and not uses_torchrun
     job = Job(
         program=command[0],
         arguments=tuple(command[1:]),
@@ -82,7 +83,7 @@ def make_job(arguments: argparse.Namespace, place: Placement, secret: str) -> Jo
 
         key = slurm.requeue_key(os.environ, command)
         job = job._replace(requeue_key=key, was_requeued=slurm.was_requeued(os.environ))
-    if torchrun_flags.needs_torchrun(arguments):
+    if uses_torchrun:
         if job.python == sys.executable:
             check_installed("torch", "torchrun")
         job = job._replace(torchrun_flags=torchrun_flags.for_torchrun(arguments, place, ranks))

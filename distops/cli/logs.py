@@ -6,9 +6,10 @@ import re
 import time
 
 from distops.cli import parsing
-from distops.cli.tables import paint, print_warnings, printable
+from distops.cli.tables import paint, print_warnings
 from distops.core.errors import DistopsError
 from distops.core.spans import describe_ranks
+from distops.core.text import printable
 from distops.insight.loglines import Line
 from distops.insight.logs import logged_ranks, read_logs
 from distops.insight.records import Records
@@ -50,10 +51,8 @@ def main(words: list[str]) -> int:
         if heading != (heading := (line.attempt, day)):
             print(paint(f"=== attempt {line.attempt}{f', {day}' if line.time else ''} ===", "cyan"))
         text = paint(printable(_STYLES.sub("", line.text)), _COLOURS.get(line.level))
-        print(
-            f"{clock if line.time else '--:--:--'} [{describe_ranks(ranks)}] {text}",
-            flush=arguments.follow,
-        )
+        when = clock if line.time else "--:--:--"
+        print(f"{when} [{describe_ranks(ranks)}] {text}", flush=arguments.follow)
     print_warnings(records.warnings)
     return 0
 

@@ -7,9 +7,11 @@ import sys
 
 from distops.cli import parsing
 from distops.cli.torchrun_flags import add_flag
-from distops.clusters.placement import MAX_NODES, Fanout, Placement
+from distops.clusters.placement import DEFAULT_PORT, Fanout, Placement
 from distops.core import variables
 from distops.core.errors import DistopsError
+from distops.core.hostlist import MAX_HOSTS
+from distops.core.text import counted
 
 # Without one of these no cluster has started us, and a launch is spared the search.
 _SIGNS = ("SLURM_", "OMPI_", "PMI_", "KUBERNETES_", "SM_HOSTS", "TPU_")
@@ -18,6 +20,7 @@ _SIGNS = ("SLURM_", "OMPI_", "PMI_", "KUBERNETES_", "SM_HOSTS", "TPU_")
 def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("many machines (Slurm, Kubernetes and TPU pods need no flag)")
     time = {"type": parsing.seconds, "metavar": "TIME"}
+    port = {"type": parsing.port, "metavar": "PORT"}
     for name, options, text in (
         ("--hosts", {"metavar": "A,B"}, "start these through ssh; ranges such as n[1-4] work"),
         ("--hostfile", {"metavar": "FILE"}, "the same, with lines such as `n1 slots=8`"),
@@ -28,11 +31,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         ("--nnodes", {"metavar": "N"}, "where you start each node; MIN:MAX is elastic"),
         ("--node-rank", {"type": parsing.count, "metavar": "N"}, "this node's number, from 0"),
         ("--master-addr", {"metavar": "HOST"}, "node 0's; one machine needs none"),
-        (
-            "--master-port",
-            {"type": parsing.port, "metavar": "PORT"},
-            "default: a free one, or 29500",
-        ),
+        ("--master-port", port, f"default: a free one, or {DEFAULT_PORT}"),
         ("--local-addr", {"metavar": "ADDRESS"}, "this node's, if it has to be a certain one"),
         ("--node-timeout", {**time, "default": "1m"}, "a silent node is lost (default: 1m)"),
         ("--join-timeout", {**time, "default": "10m"}, "for all nodes to arrive (default: 10m)"),
@@ -64,14 +63,8 @@ def chosen_variables(arguments: argparse.Namespace) -> dict[str, str]:
 def find_fanout(arguments: argparse.Namespace) -> Fanout | None:
     """None unless this command is to start the nodes."""
     python = os.environ.get("PYTHON_EXEC")
-    if (
-        len(
-            ways := [
-                way for way in ("hosts", "hostfile", "tpu") if getattr(arguments, way) is not None
-            ]
-        )
-        > 1
-    ):
+    ways = [way for way in ("hosts", "hostfile", "tpu") if getattr(arguments, way) is not None]
+    if len(ways) > 1:
         raise DistopsError(f"--{ways[0]} and --{ways[1]} exclude each other: leave one out.")
     if ways == ["tpu"]:
         from distops.clusters import tpu
@@ -87,12 +80,10 @@ def find_fanout(arguments: argparse.Namespace) -> Fanout | None:
         if (found := slurm.fan_out(os.environ, sys.executable)) is None:
             return None
         fanout = found
-    if arguments.nnodes is not None and {*count_nodes(arguments.nnodes)} != {
-        fanout.placement.nodes
-    }:
+    nodes = fanout.placement.nodes
+    if arguments.nnodes is not None and count_nodes(arguments.nnodes) != (nodes, nodes):
         raise DistopsError(
-            f"--nnodes is {arguments.nnodes}, but there are {fanout.placement.nodes} hosts: leave "
-            "it out."
+            f"--nnodes is {arguments.nnodes}, for {counted(nodes, 'host')}: leave it out."
         )
     return fanout
 
@@ -110,13 +101,11 @@ def find_placement(arguments: argparse.Namespace) -> Placement:
     nodes = place.nodes if arguments.nnodes is None else count_nodes(arguments.nnodes)[1]
     if arguments.node_rank is None and nodes == 1:
         return place._replace(nodes=1, node=0)
-    address = (arguments.master_addr or (arguments.rdzv_endpoint or "").rpartition(":")[0]).strip(
-        "[]"
-    )
+    address = arguments.master_addr or (arguments.rdzv_endpoint or "").rpartition(":")[0]
     place = place._replace(
         nodes=nodes,
         node=place.node if arguments.node_rank is None else arguments.node_rank,
-        addresses=(address,) if address else place.addresses,
+        addresses=(address.strip("[]"),) if address else place.addresses,
         port=arguments.master_port or place.port,
     )
     if place.node >= nodes:
@@ -131,9 +120,9 @@ def count_nodes(text: str) -> tuple[int, int]:
     parts = text.split(":")
     if len(parts) <= 2 and all(p.isascii() and p.isdecimal() and len(p) < 9 for p in parts):
         least, most = int(parts[0]), int(parts[-1])
-        if 1 <= least <= most <= MAX_NODES:
+        if 1 <= least <= most <= MAX_HOSTS:
             return least, most
-    raise DistopsError(f"--nnodes {text} will not do: give N or MIN:MAX, from 1 to {MAX_NODES:,}.")
+    raise DistopsError(f"--nnodes {text} will not do: give N or MIN:MAX, from 1 to {MAX_HOSTS:,}.")
 
 
 def _is_by_hand(arguments: argparse.Namespace) -> bool:

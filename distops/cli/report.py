@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from distops.cli import parsing
+from distops.cli.output import output_file
 from distops.cli.tables import print_warnings
-from distops.cli.writing import replacing
 from distops.core.errors import DistopsError
 from distops.core.extras import check_installed
 from distops.core.rundir import shown
@@ -28,7 +28,7 @@ def main(words: list[str]) -> int:
 
     report = Report(records)
     for path, render in ((page, report.page), (picture, report.picture)):
-        with replacing(path) as file:
+        with output_file(path) as file:
             file.write(render())
         print(shown(path))
     print_warnings(records.warnings)

@@ -8,8 +8,9 @@ from pathlib import Path
 import msgspec
 
 from distops.cli import parsing
-from distops.cli.tables import paint, print_table, print_warnings, printable
+from distops.cli.tables import paint, print_table, print_warnings
 from distops.core.rundir import FORMAT, shown
+from distops.core.text import printable
 from distops.insight import summary
 from distops.insight.records import Records
 from distops.insight.status import Status, read_status

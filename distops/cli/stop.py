@@ -1,23 +1,18 @@
 """`distops stop`"""
 
 from distops.cli import parsing
+from distops.core.errors import PREEMPTED_CODE
 from distops.launcher import control
-from distops.launcher.verdict import PREEMPTED_CODE
 
 
 def main(words: list[str]) -> int:
     parser = parsing.run_parser(
-        "stop",
-        "Have a live job save and stop, and wait for it.",
-        "runs/latest",
+        "stop", "Have a live job save and stop, and wait for it.", "runs/latest"
     )
     parser.add_argument("--now", action="store_true", help="end it without saving")
     arguments = parser.parse_args(words)
     _, wait_for_end = control.request(arguments.run, "stop", now=arguments.now)
     code = wait_for_end()
-    print(
-        "the job has saved and stopped."
-        if code == PREEMPTED_CODE
-        else f"the job ended with code {code}."
-    )
+    is_saved = code == PREEMPTED_CODE
+    print("the job has saved and stopped." if is_saved else f"the job ended with code {code}.")
     return 0

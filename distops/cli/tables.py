@@ -4,19 +4,14 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 
+from distops.core.text import printable
+
 _CODES = {"red": 31, "green": 32, "yellow": 33, "cyan": 36}
 
 
 def paint(text: str, colour: str | None) -> str:
     is_wanted = colour and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     return f"\x1b[{_CODES[colour]}m{text}\x1b[0m" if colour and is_wanted else text
-
-
-def printable(text: str) -> str:
-    """Text from a file must not reach the terminal as commands."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() or c == "\t" else repr(c)[1:-1] for c in text)
 
 
 def print_table(rows: Sequence[Sequence[str]], colours: Sequence[str | None] = ()) -> None:

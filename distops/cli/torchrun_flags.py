@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from distops.clusters.placement import Placement
-from distops.launcher.job import LOOPBACK
+from distops.launcher.job import LOOPBACK, PREEMPT_GRACE_S
 
 # Each with the values that ask for what distops does anyway.
 _THEIRS: dict[str, tuple[Any, ...]] = {
@@ -59,6 +59,7 @@ def needs_torchrun(arguments: argparse.Namespace) -> bool:
 
 def for_torchrun(arguments: argparse.Namespace, place: Placement, ranks: int) -> tuple[str, ...]:
     """The flags for the real one."""
+    saving_s = arguments.preempt_grace or PREEMPT_GRACE_S
     flags = {name.split()[0]: getattr(arguments, _dest(name)) for name in _THEIRS}
     flags |= {
         "--nnodes": arguments.nnodes or place.nodes,
@@ -69,18 +70,14 @@ def for_torchrun(arguments: argparse.Namespace, place: Placement, ranks: int) ->
         "--rdzv-id": arguments.rdzv_id,
         **_avoid_own_name(arguments, place),
         # A regrouping waits for the ranks' save.
-        "--shutdown-timeout": round((arguments.preempt_grace or 120) + 2 * arguments.grace + 30),
+        "--shutdown-timeout": round(saving_s + 2 * arguments.grace + 30),
     }
     if arguments.rdzv_backend in (None, "static") and place.nodes > 1:
         address = next(iter(place.addresses), None)
         flags |= {"--node-rank": place.node, "--master-addr": address, "--master-port": place.port}
-    switches = [
-        name for name in ("--standalone", "--virtual-local-rank") if getattr(arguments, _dest(name))
-    ]
-    return (
-        *(f"{name}={value}" for name, value in flags.items() if value not in (None, "")),
-        *switches,
-    )
+    words = [f"{name}={value}" for name, value in flags.items() if value not in (None, "")]
+    switches = ("--standalone", "--virtual-local-rank")
+    return (*words, *(name for name in switches if getattr(arguments, _dest(name))))
 
 
 def _avoid_own_name(arguments: argparse.Namespace, place: Placement) -> dict[str, Any]:

@@ -1,13 +1,13 @@
 """Host files, as MPI, DeepSpeed and PBS users write them."""
 
-import codecs
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 from distops.core.errors import DistopsError
 from distops.core.hostlist import MAX_HOSTS, expand_hosts
+from distops.core.reading import read_typed
 
-_MAX_BYTES = 1 << 20
 # A name must not pass for an option of ssh, nor hold what ssh may hand to a shell.
 _NAME = re.compile(r"(?:\w[\w.-]*@)?(?:\w[\w.-]*|[0-9a-f.]*:[0-9a-f.]*:[0-9a-f.:]*)", re.A | re.I)
 _OPTION = re.compile(r"(?<![\w-])([A-Za-z_-]{1,20}) ?= ?(\S*)")
@@ -20,15 +20,8 @@ class Host(NamedTuple):
 
 
 def read_hostfile(path: str) -> list[Host]:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise DistopsError(f"cannot read {path} ({error.strerror}): check --hostfile.") from None
-    if len(data) > _MAX_BYTES:
-        raise DistopsError(f"{path} is larger than 1 MiB: check --hostfile, or use ranges.")
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return parse_hosts(data.decode("utf-16" if is_wide else "utf-8-sig", "replace"), path)
+    # A comment may be in any encoding.
+    return parse_hosts(read_typed(Path(path), "--hostfile", errors="replace"), path)
 
 
 def parse_hosts(text: str, source: str) -> list[Host]:

@@ -4,7 +4,8 @@ import os
 import socket
 from collections.abc import Mapping
 
-from distops.clusters.placement import DEFAULT_PORT, Placement, number
+from distops.clusters.placement import DEFAULT_PORT, Placement
+from distops.core.variables import number
 
 
 def place(environ: Mapping[str, str]) -> Placement | None:

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from distops.clusters.placement import Placement, number
+from distops.clusters.placement import Placement
+from distops.core.variables import number
 
 _NAMES = (
     ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),

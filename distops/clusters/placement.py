@@ -1,12 +1,8 @@
 """What a cluster tells about a job's machines."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
-from distops.core.errors import DistopsError
-
 DEFAULT_PORT = 29_500
-MAX_NODES = 16_384
 
 
 class Placement(NamedTuple):
@@ -41,12 +37,3 @@ class Fanout(NamedTuple):
 def node_command(python: str, *node: int) -> tuple[str, ...]:
     # -P: a folder named distops in the home directory must not hide the package.
     return (python, "-P", "-m", "distops.cli.node", *map(str, node))
-
-
-def number(environ: Mapping[str, str], name: str, default: int | None = None) -> int:
-    text = environ.get(name, "").strip()
-    if not text and default is not None:
-        return default
-    if not (text.isascii() and text.isdecimal() and len(text) < 10):
-        raise DistopsError(f"{name}={text!r:.40} is not a whole number: correct it.")
-    return int(text)

@@ -6,10 +6,12 @@ import subprocess
 import zlib
 from collections.abc import Mapping, Sequence
 
-from distops.clusters.placement import Fanout, Placement, node_command, number
+from distops.clusters.placement import Fanout, Placement, node_command
 from distops.core import srun
 from distops.core.errors import DistopsError
 from distops.core.hostlist import expand_hosts
+from distops.core.text import counted
+from distops.core.variables import number
 
 # These would confine a node's one task to the share of one rank.
 _PER_TASK = (
@@ -24,7 +26,7 @@ def place(environ: Mapping[str, str]) -> Placement | None:
     nodes, tasks = (number(environ, f"SLURM_STEP_NUM_{name}", 1) for name in ("NODES", "TASKS"))
     if tasks > nodes:
         raise DistopsError(
-            f"srun starts {tasks} launchers on {nodes} node{'s' * (nodes > 1)}, and a node takes "
+            f"srun starts {tasks} launchers on {counted(nodes, 'node')}, and a node takes "
             "one: leave srun out, or give it --ntasks-per-node=1. For separate jobs, add "
             "--standalone."
         )

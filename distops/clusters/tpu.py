@@ -10,8 +10,9 @@ import shlex
 import subprocess
 from collections.abc import Mapping
 
-from distops.clusters.placement import Fanout, Placement, node_command, number
+from distops.clusters.placement import Fanout, Placement, node_command
 from distops.core.errors import DistopsError
+from distops.core.variables import number
 
 _PCI = "/sys/bus/pci/devices"
 _GOOGLE = "0x1ae0"

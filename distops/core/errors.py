@@ -1,6 +1,7 @@
-"""The errors that distops raises."""
+"""The errors that distops raises, and the exit codes that it gives a meaning."""
 
 USAGE_CODE = 2  # Of a command that ends with a DistopsError.
+PREEMPTED_CODE, HANG_CODE = 75, 124
 
 
 class DistopsError(Exception):
@@ -19,7 +20,7 @@ class Preempted(SystemExit):
     """The job was told to stop, and has saved. The same command resumes it. Its code is 75."""
 
     def __init__(self, step: int = 0) -> None:
-        super().__init__(75)
+        super().__init__(PREEMPTED_CODE)
         self.step = step
 
     def __str__(self) -> str:

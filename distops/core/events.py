@@ -4,20 +4,20 @@ import json
 import time
 from typing import Any
 
-from distops.core import jsonlines
+from distops.core.reading import read_json_lines
 from distops.core.rundir import FORMAT, RunDir
+from distops.core.writing import append
 
 
 def record(run_dir: RunDir, writer: str, event: str, **fields: Any) -> None:
     line = json.dumps({"format": FORMAT, "time": time.time(), "event": event, **fields})
-    with jsonlines.open_for_append(run_dir.events / f"{writer}.jsonl") as file:
-        jsonlines.write_all(file.fileno(), f"{line}\n".encode())
+    append(run_dir.events / f"{writer}.jsonl", f"{line}\n".encode())
 
 
 def read(run_dir: RunDir) -> list[dict[str, Any]]:
     """Every whole event, oldest first."""
     files = sorted(run_dir.events.glob("*.jsonl"))
-    events = [event for file in files for event in jsonlines.read(file) if event]
+    events = [event for file in files for event in read_json_lines(file) if event]
     return sorted((e for e in events if isinstance(e.get("time"), float)), key=lambda e: e["time"])
 
 

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from distops.core import capture, jsonlines, variables
+from distops.core import capture, variables
 from distops.core.errors import DistopsError
 from distops.core.ranks import world
 from distops.core.rundir import RunDir, StrPath, log_name
+from distops.core.writing import open_for_append, write_all
 
 
 class _RankHandler(logging.Handler):
@@ -45,7 +46,7 @@ class _RankHandler(logging.Handler):
             if not any(map(_is_sure_to_reach_the_supervisor, printers)):
                 mark = b"" if is_for_console else capture.FILE_ONLY
                 lines = data.split(b"\n")[:-1]
-                jsonlines.write_all(2, b"".join(mark + line + b"\n" for line in lines))
+                write_all(2, b"".join(mark + line + b"\n" for line in lines))
             return
         self._append(rank, data)
         if is_for_console and sys.stderr is not None:
@@ -60,11 +61,11 @@ class _RankHandler(logging.Handler):
         try:
             if self._file is None or path != self._file_path:
                 directory.mkdir(parents=True, exist_ok=True)
-                previous, self._file = self._file, jsonlines.open_for_append(path)
+                previous, self._file = self._file, open_for_append(path)
                 self._file_path = path
                 if previous is not None:
                     previous.close()
-            jsonlines.write_all(self._file.fileno(), data)
+            write_all(self._file.fileno(), data)
         except OSError as error:
             if not self._file_failed:
                 print(f"distops: cannot write {path} ({error.strerror}).", file=sys.stderr)

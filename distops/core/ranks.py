@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from distops.core import frameworks, srun, variables
 from distops.core.errors import DistopsError
+from distops.core.variables import number
 
 
 @dataclass(frozen=True)
@@ -65,27 +66,27 @@ def world() -> World:
     environ = os.environ
     host = os.uname().nodename
     attempts = (variables.ATTEMPT, "TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
-    attempt = next((_number(environ, name) for name in attempts if environ.get(name)), 0)
+    attempt = next((number(environ, name) for name in attempts if environ.get(name)), 0)
     names = find_launcher(environ)
     if names is None:
         # A script may have made its own processes, as torch.multiprocessing.spawn does.
         rank, size = frameworks.joined_as() or (0, 1)
         return World(rank, size, rank, size, host=host, attempt=attempt)
 
-    rank, size = _number(environ, names.rank), _number(environ, names.size)
+    rank, size = number(environ, names.rank), number(environ, names.size)
     if rank >= size:
         raise DistopsError(
             f"{names.rank}={rank} does not fit {names.size}={size}: ranks count from 0. "
             "Correct them, or unset both to run as a single process."
         )
-    local_rank = _number(environ, names.local_rank, rank)
+    local_rank = number(environ, names.local_rank, rank)
     if names.launcher == "srun":
         counts = srun.task_counts(environ.get(names.local_size, ""))
-        local_size = next(iter(counts[_number(environ, names.node_rank) :]), size)
+        local_size = next(iter(counts[number(environ, names.node_rank, 0) :]), size)
     else:
-        local_size = _number(environ, names.local_size, size) or size
-    node_rank = _number(environ, names.node_rank, rank // local_size)
-    nodes = _number(environ, names.nodes, -(-size // local_size))
+        local_size = number(environ, names.local_size, size) or size
+    node_rank = number(environ, names.node_rank, rank // local_size)
+    nodes = number(environ, names.nodes, -(-size // local_size))
     return World(rank, size, local_rank, local_size, node_rank, nodes, host, attempt)
 
 
@@ -103,10 +104,3 @@ def find_launcher(environ: Mapping[str, str]) -> Variables | None:
 
 def _in_step(environ: Mapping[str, str]) -> bool:
     return "SLURM_STEP_NUM_TASKS" in environ
-
-
-def _number(environ: Mapping[str, str], name: str, default: int = 0) -> int:
-    text = environ.get(name, "").strip()
-    if text and not text.isdecimal():
-        raise DistopsError(f"{name}={text!r} is not a whole number: correct it or unset it.")
-    return int(text) if text else default

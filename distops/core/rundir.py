@@ -15,6 +15,7 @@ from typing import Any
 
 from distops.core import variables
 from distops.core.errors import DistopsError
+from distops.core.writing import replacing
 
 FORMAT = 1
 _RUNS = Path("runs")
@@ -167,13 +168,8 @@ def log_name(rank: int) -> str:
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    """Replace the file in one step, so that a reader never sees half of it."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_text(json.dumps(content, indent=2) + "\n")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as file:
+        file.write(json.dumps(content, indent=2).encode() + b"\n")
 
 
 def shown(path: Path) -> str:

@@ -24,9 +24,8 @@ def find(size: int | str, frame: FrameType | None, *, has_joined: bool) -> str |
         return None
     while frame is not None:
         is_script = frame.f_globals.get("__name__") == "__main__"
-        if "SingleDeviceStrategy" in map(
-            _strategy_of, list(frame.f_locals.values()) if is_script else ()
-        ):
+        values = list(frame.f_locals.values()) if is_script else []
+        if "SingleDeviceStrategy" in map(_strategy_of, values):
             return describe(size, "Lightning", LIGHTNING)
         frame = frame.f_back
     return None

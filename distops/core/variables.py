@@ -1,5 +1,13 @@
 """The environment variables through which a launcher tells its ranks about their job."""
 
+from __future__ import annotations
+
+from distops.core.errors import DistopsError
+
+TYPE_CHECKING = False  # See `distops.core.boot`.
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
 ATTEMPT = "DISTOPS_ATTEMPT"
 BACKEND = "DISTOPS_BACKEND"
 FORK_SERVER = "DISTOPS_FORK_SERVER"
@@ -9,3 +17,12 @@ SUPERVISOR_PID = "DISTOPS_SUPERVISOR_PID"
 TERMINAL = "DISTOPS_TERMINAL"  # Set where the launcher's console is one.
 SUPERVISOR = "DISTOPS_SUPERVISOR"
 TOKEN = "DISTOPS_TOKEN"  # The secret of the link between nodes. Ranks do not get it.
+
+
+def number(environ: Mapping[str, str], name: str, default: int | None = None) -> int:
+    text = environ.get(name, "").strip()
+    if not text and default is not None:
+        return default
+    if not (text.isascii() and text.isdecimal() and len(text) < 10):
+        raise DistopsError(f"{name}={text!r:.40} is not a whole number: correct it.")
+    return int(text)

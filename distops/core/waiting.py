@@ -31,11 +31,8 @@ _STORAGE_WAITS = (
 _COMPILERS = (
     *("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py"),
     *("torch/_inductor/async_compile.py", "torch/utils/cpp_extension.py", "/triton/compiler/"),
-    *(
-        "jax/_src/compiler.py",
-        "jax/_src/interpreters/mlir.py",
-        "jax/_src/interpreters/partial_eval.py",
-    ),
+    *("jax/_src/compiler.py", "jax/_src/interpreters/mlir.py"),
+    "jax/_src/interpreters/partial_eval.py",
 )
 _OUR_COLLECTIVES = ("distops/backends/torch.py", "distops/backends/jax.py")
 # Where a thread that is asleep waits for a collective: DDP's are inside backward().

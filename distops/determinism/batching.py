@@ -1,4 +1,4 @@
-"""Makes batches, in this process or in workers, with random numbers that depend on neither."""
+"""Runs a maker of batches, in this process or in workers."""
 
 import atexit
 import collections
@@ -15,47 +15,9 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from multiprocessing.context import ForkContext, ForkProcess
 from typing import Any
 
-import numpy as np
-
 from distops.core import variables
 from distops.core.signals import PREEMPTIONS
-from distops.determinism import streams
-
-Collate = Callable[[list[Any]], Any]
-Task = tuple[int, list[int]]  # The epoch's seed, and the indices of one batch.
-
-
-class BatchMaker:
-    """A data set whose items are whole batches. Each sample is seeded by its epoch and index."""
-
-    def __init__(self, dataset: Any, collate: Collate) -> None:
-        self._dataset, self._collate = dataset, collate
-
-    def __getitem__(self, task: Task) -> Any:
-        seed, indices = task
-        with streams.set_aside():
-            # torch's Subset has the method too, but only fetches one by one.
-            if getattr(self._dataset, "__getitems__", None) and not hasattr(
-                self._dataset, "indices"
-            ):
-                streams.reseed(streams.derive(seed, indices[0]), devices=False)
-                return self._collate(self._dataset.__getitems__(indices))
-            samples = []
-            for index in indices:
-                streams.reseed(streams.derive(seed, index), devices=False)
-                samples.append(self._dataset[index])
-            return self._collate(samples)
-
-
-def collate_numpy(samples: list[Any]) -> Any:
-    first = samples[0]
-    if isinstance(first, Mapping):
-        return {name: collate_numpy([sample[name] for sample in samples]) for name in first}
-    is_numbers = isinstance(first, list) and all(isinstance(n, int | float) for n in first)
-    if isinstance(first, tuple | list) and not is_numbers:
-        columns = [collate_numpy(list(column)) for column in zip(*samples, strict=True)]
-        return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
-    return samples if isinstance(first, str | bytes) else np.stack(samples)
+from distops.determinism.makers import Maker, Task
 
 
 class WorkerStart:
@@ -94,7 +56,7 @@ def _exit_flag(pid: int) -> Any:
 class TorchBatches:
     """torch's `DataLoader`, which is handed one task a batch."""
 
-    def __init__(self, maker: BatchMaker, options: Mapping[str, Any]) -> None:
+    def __init__(self, maker: Maker, options: Mapping[str, Any]) -> None:
         self._tasks = _Tasks()
         self._loader = _torch_loader(
             maker, {**options, "batch_size": None, "sampler": self._tasks, "collate_fn": _as_it_is}
@@ -125,7 +87,7 @@ class PlainBatches:
 
     def __init__(
         self,
-        maker: BatchMaker,
+        maker: Maker,
         num_workers: int = 0,
         prefetch_factor: int = 2,
         multiprocessing_context: str = "fork",
@@ -171,10 +133,10 @@ class _Tasks:
         yield from self.source
 
 
-_maker: BatchMaker
+_maker: Maker
 
 
-def _adopt(maker: BatchMaker, start: WorkerStart) -> None:
+def _adopt(maker: Maker, start: WorkerStart) -> None:
     global _maker
     _maker = maker
     start()

@@ -9,15 +9,18 @@ from typing import Any, NamedTuple
 from distops.core.errors import DistopsError
 from distops.core.logs import get_logger
 from distops.determinism import streams
-from distops.determinism.batching import Collate, Task
+from distops.determinism.makers import Collate, Task
 from distops.determinism.order import Order
 
 Batches = Generator[Any, None, None]
+_END = object()
 _log = get_logger("distops")
 
 
 class Loader:
     """Made by `run.loader`. Iterating gives the rest of the current epoch."""
+
+    _reseeds = True  # Whether making a batch moves this process's random streams.
 
     def __init__(self, name: str, dataset: Any, seed: int, place: Callable[[Any], Any]) -> None:
         self.name, self.dataset, self._place = name, dataset, place
@@ -35,7 +38,7 @@ class Loader:
             )
         step, position, source_state = self.run_step, self.position(), self.source_state()
         try:
-            yield from self.rest_of_epoch()
+            yield from self.rest_of_epoch(keeps_streams=True)
         finally:
             # A look at a batch, or an evaluation that stops early, leaves no trace. Training does.
             if self.epoch == position["epoch"] and self.run_step == step:
@@ -50,11 +53,18 @@ class Loader:
         finally:
             self._is_feeding = False
 
-    def rest_of_epoch(self) -> Batches:
+    def rest_of_epoch(self, *, keeps_streams: bool) -> Batches:
+        """A caller that reseeds the random streams after each batch need not have them kept."""
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(self.epoch)
+        guard = streams.set_aside if keeps_streams and self._reseeds else contextlib.nullcontext
         with contextlib.closing(self._batches()) as batches:
-            yield from map(self._place, batches)
+            while True:
+                with guard():
+                    batch = next(batches, _END)
+                if batch is _END:
+                    return
+                yield self._place(batch)
 
     def position(self) -> dict[str, Any]:
         """Plain values, which hold for any world size unless the source is a stream."""
@@ -90,9 +100,11 @@ class IndexedLoader(Loader):
         order: Order,
         make: Callable[[Iterable[Task]], Batches],
         place: Callable[[Any], Any],
+        *,
+        reseeds: bool,
     ) -> None:
         super().__init__(name, dataset, order.seed, place)
-        self._order, self._make = order, make
+        self._order, self._make, self._reseeds = order, make, reseeds
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
@@ -170,13 +182,10 @@ class StreamLoader(Loader):
     def _batches(self) -> Batches:
         batches = None
         while True:
-            with streams.set_aside():
-                streams.reseed(
-                    streams.derive(self.seed, self._rank, self.epoch, self._used), devices=False
-                )
-                batches = batches or iter(self._open())
-                batch = next(batches, _END)
-            if batch is _END:
+            seed = streams.derive(self.seed, self._rank, self.epoch, self._used)
+            streams.reseed(seed, devices=False)
+            batches = batches or iter(self._open())
+            if (batch := next(batches, _END)) is _END:
                 self._end_epoch()
                 return
             if isinstance(batch, _Last):  # The source has ended, and may have rewound itself.
@@ -185,9 +194,6 @@ class StreamLoader(Loader):
                 return
             self._used += 1
             yield batch
-
-
-_END = object()
 
 
 class _Last(NamedTuple):

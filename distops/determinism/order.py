@@ -46,6 +46,5 @@ class Order(NamedTuple):
 
     def _permutation(self, epoch: int) -> np.ndarray:
         # RandomState, since NumPy promises that its numbers never change.
-        return np.random.RandomState(divmod(derive(self.seed, epoch), 2**32)).permutation(
-            self.length
-        )
+        generator = np.random.RandomState(divmod(derive(self.seed, epoch), 2**32))
+        return generator.permutation(self.length)

@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 
-_are_expendable = False
-
 
 def derive(*parts: object) -> int:
     """A 64-bit seed for one purpose, unrelated to that for any other."""
@@ -27,23 +25,9 @@ def reseed(seed: int, *, devices: bool) -> None:
             torch.cuda.manual_seed_all(seed)
 
 
-def next_before_reseeding(items: Iterator[Any]) -> Any:
-    """`next(items, None)`, for a caller that reseeds the streams, so that none need be kept."""
-    global _are_expendable
-    _are_expendable = True
-    try:
-        return next(items, None)
-    finally:
-        _are_expendable = False
-
-
-def set_aside() -> contextlib.AbstractContextManager[None]:
-    """Whatever the body draws on the host, the streams go on from where they were."""
-    return contextlib.nullcontext() if _are_expendable else _kept()
-
-
 @contextlib.contextmanager
-def _kept() -> Iterator[None]:
+def set_aside() -> Iterator[None]:
+    """Whatever the body draws on the host, the streams go on from where they were."""
     torch = sys.modules.get("torch")
     states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
     try:

@@ -28,11 +28,8 @@ def write_bundle(records: Records, target: BinaryIO) -> int:
     own_secrets = _secrets_of_this_shell()
     with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as archive:
         for path in paths:
-            limit = (
-                min(share, _FILE_BYTES)
-                if path.suffix == ".log" and path != culprits
-                else _FILE_BYTES
-            )
+            is_shared = path.suffix == ".log" and path != culprits
+            limit = min(share, _FILE_BYTES) if is_shared else _FILE_BYTES
             try:
                 if path.resolve() != path or not path.is_file():
                     raise OSError("it is a link, or no file")
@@ -66,11 +63,8 @@ def _ends_of(path: Path, limit: int) -> str:
         head = head[: max(head.rfind(b"\n"), head.rfind(b"\r"), 0)]  # A progress bar has only \r.
         file.seek(size - limit * 3 // 4)
         tail = b"".join(re.split(rb"[\r\n]", file.read(limit * 3 // 4), maxsplit=1)[1:])
-    gap = (
-        f"\n[{size - len(head) - len(tail):,} bytes left out]\n"
-        if path.suffix != ".jsonl"
-        else "\n"
-    )
+    left_out = size - len(head) - len(tail)
+    gap = "\n" if path.suffix == ".jsonl" else f"\n[{left_out:,} bytes left out]\n"
     return head.decode(errors="replace") + gap + tail.decode(errors="replace")
 
 

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from distops.core.durations import describe_duration
+from distops.core.text import printable
 from distops.insight import timeline
 from distops.insight.curves import Curve
 from distops.insight.records import RankRow
@@ -31,7 +32,7 @@ _STYLE: Any = {
     "axes.formatter.useoffset": False,
     "legend.frameon": False,
 }
-_MAX_MARKS = 500
+_MAX_MARKS, _MAX_TITLE_CHARS = 500, 110
 _UNITS = (("hours", 3600), ("minutes", 60))
 
 
@@ -50,19 +51,17 @@ def as_png(
     rows = -(-len(panels) // 3)
     with mpl.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The page shows what this font cannot.
-        figure, png = (
-            Figure((12, 0.6 + 2.4 * rows + 1.4 * len(wide)), layout="constrained"),
-            io.BytesIO(),
+        figure = Figure((12, 0.6 + 2.4 * rows + 1.4 * len(wide)), layout="constrained")
+        figure.suptitle(
+            printable(title)[:_MAX_TITLE_CHARS], x=0.005, ha="left", fontsize=13, weight="bold"
         )
-        figure.suptitle(_clean(title), x=0.005, ha="left", fontsize=13, weight="bold")
         heights = [2.4] * rows + [0.9] * len(wide) or [1]
         grid = figure.add_gridspec(len(heights), 3, height_ratios=heights)
-        places = [grid[divmod(n, 3)] for n in range(len(panels))] + [
-            grid[rows + n, :] for n in range(len(wide))
-        ]
+        places = [grid[divmod(n, 3)] for n in range(len(panels))]
+        places += [grid[rows + n, :] for n in range(len(wide))]
         for place, (name, draw) in zip(places, [*panels, *wide], strict=True):
-            draw(figure.add_subplot(place, title=_clean(name)))
-        figure.savefig(png, format="png", dpi=110)
+            draw(figure.add_subplot(place, title=printable(name)[:_MAX_TITLE_CHARS]))
+        figure.savefig(png := io.BytesIO(), format="png", dpi=110)
     return png.getvalue()
 
 
@@ -75,15 +74,8 @@ def draw_curve(curve: Curve, axes: Any) -> None:
     if counts.max() > 1:
         axes.fill_between(steps, lows, highs, color=BLUE, alpha=0.15, linewidth=0)
     if len(bad := steps[np.isnan(means)]):
-        axes.vlines(
-            bad,
-            0,
-            1,
-            transform=axes.get_xaxis_transform(),
-            color=RED,
-            linewidth=0.8,
-            label="not finite",
-        )
+        full_height = axes.get_xaxis_transform()
+        axes.vlines(bad, 0, 1, transform=full_height, color=RED, linewidth=0.8, label="not finite")
         axes.legend()
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -127,15 +119,8 @@ def draw_timeline(attempts: Sequence[timeline.Attempt], axes: Any) -> None:
         ("fault", faults, 1.25, "v", RED),
     ):
         if shown := times[:: len(times) // _MAX_MARKS + 1]:
-            axes.plot(
-                shown,
-                [height] * len(shown),
-                marker,
-                color=colour,
-                markersize=5,
-                label=name,
-                clip_on=False,
-            )
+            style = {"color": colour, "markersize": 5, "label": name, "clip_on": False}
+            axes.plot(shown, [height] * len(shown), marker, **style)
     if saves or faults:
         axes.legend(loc="upper right", ncols=2, borderaxespad=-0.6)
     axes.set(xlabel=unit, ylim=(-0.5, 2), yticks=[], xlim=(0, max(length_s / unit_s, 1e-3)))
@@ -150,7 +135,3 @@ def draw_uses(totals: Mapping[str, float], axes: Any) -> None:
         left += seconds
     axes.legend(loc="upper left", bbox_to_anchor=(0, 0), ncols=len(totals), borderpad=0)
     axes.set(xlim=(0, whole_s), xticks=[], yticks=[], frame_on=False)
-
-
-def _clean(text: str) -> str:
-    return "".join(c if c.isprintable() else "?" for c in text[:110])

@@ -5,13 +5,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from distops.clusters.placement import DEFAULT_PORT
 from distops.core import network
 from distops.core.durations import describe_duration
+from distops.core.text import counted
 
 MARK = "distops-fact:"
 _GIB = 2**30
 
 Facts = dict[str, Any]
+Nodes = Sequence[Facts]
+Problems = Iterator[tuple[str, str, str]]  # Each with its grade, text and remedy.
 
 
 class Finding(NamedTuple):
@@ -36,7 +40,7 @@ def diagnose(output: str, exit_code: int) -> list[Finding]:
     return [*findings, _judge_the_job(nodes, output, exit_code)]
 
 
-def _judge_the_job(nodes: Sequence[Facts], output: str, exit_code: int) -> Finding:
+def _judge_the_job(nodes: Nodes, output: str, exit_code: int) -> Finding:
     if exit_code:
         _, cause, rest = output.rpartition("root cause: ")
         lines = rest.splitlines() if cause else output.strip().splitlines()[-1:]
@@ -47,22 +51,14 @@ def _judge_the_job(nodes: Sequence[Facts], output: str, exit_code: int) -> Findi
         )
         return Finding("fail", "all-reduce" if nodes else "start", text, remedy * (len(nodes) > 1))
     if not (result := nodes and nodes[0].get("all_reduce")):
-        return Finding(
-            "fail",
-            "all-reduce",
-            "no framework is installed",
-            "Install distops[torch] or distops[jax].",
-        )
+        remedy = "Install distops[torch] or distops[jax]."
+        return Finding("fail", "all-reduce", "no framework is installed", remedy)
     latency, bulk = (describe_duration(result[name]) for name in ("latency_s", "bulk_s"))
-    ranks = f"{result['ranks']} rank{'s' * (result['ranks'] > 1)}"
-    where = f"{result['framework']} on {ranks}, {result['device']}"
+    where = f"{result['framework']} on {counted(result['ranks'], 'rank')}, {result['device']}"
     return Finding("ok", "all-reduce", f"{where}: {latency} for one number, {bulk} for 16 MiB")
 
 
-Problems = Iterator[tuple[str, str, str]]
-
-
-def _grouped(nodes: Sequence[Facts], view: Callable[[Facts], Any]) -> dict[Any, str]:
+def _grouped(nodes: Nodes, view: Callable[[Facts], Any]) -> dict[Any, str]:
     """The hosts that have each value, in a few words."""
     hosts = defaultdict(list)
     for facts in nodes:
@@ -73,7 +69,7 @@ def _grouped(nodes: Sequence[Facts], view: Callable[[Facts], Any]) -> dict[Any, 
     }
 
 
-def _versions(nodes: Sequence[Facts]) -> Problems:
+def _versions(nodes: Nodes) -> Problems:
     for name in dict.fromkeys(name for facts in nodes for name in facts["versions"]):
         groups = _grouped(nodes, lambda facts: facts["versions"].get(name, "missing"))  # noqa: B023
         if len(groups) > 1:
@@ -81,7 +77,7 @@ def _versions(nodes: Sequence[Facts]) -> Problems:
             yield "fail", f"{name} is {views}", "Install the same on every node."
 
 
-def _names(nodes: Sequence[Facts]) -> Problems:
+def _names(nodes: Nodes) -> Problems:
     def problem(facts: Facts) -> str:
         if not facts["addresses"]:
             return "does not resolve"
@@ -94,15 +90,15 @@ def _names(nodes: Sequence[Facts]) -> Problems:
             yield "warn", f"{hosts}: its name {what}", remedy
 
 
-def _ports(nodes: Sequence[Facts]) -> Problems:
+def _ports(nodes: Nodes) -> Problems:
     if not nodes[0]["is_port_free"]:
         remedy = (
             "Give --master-port where you start the nodes by hand. `ss -ltnp` shows the holder."
         )
-        yield "warn", f"{nodes[0]['host']}: port 29500 is taken", remedy
+        yield "warn", f"{nodes[0]['host']}: port {DEFAULT_PORT} is taken", remedy
 
 
-def _devices(nodes: Sequence[Facts]) -> Problems:
+def _devices(nodes: Nodes) -> Problems:
     if len(groups := _grouped(nodes, _describe_devices)) > 1:
         views = " and ".join(f"{devices} on {hosts}" for devices, hosts in groups.items())
         yield "warn", views, "Look for a failed device with nvidia-smi, or leave that node out."
@@ -114,12 +110,11 @@ def _devices(nodes: Sequence[Facts]) -> Problems:
 
 def _describe_devices(facts: Facts) -> str:
     devices = facts["devices"]
-    return (
-        ", ".join(f"{devices.count(name)} x {name}" for name in sorted(set(devices))) or "only CPUs"
-    )
+    kinds = [f"{devices.count(name)} x {name}" for name in sorted(set(devices))]
+    return ", ".join(kinds) or "only CPUs"
 
 
-def _shared_memory(nodes: Sequence[Facts]) -> Problems:
+def _shared_memory(nodes: Nodes) -> Problems:
     if hosts := _grouped(nodes, lambda facts: facts["shared_memory"] < _GIB).get(True):
         remedy = (
             "Loader workers and NCCL need more: --shm-size in Docker, a Memory emptyDir in a pod."
@@ -127,7 +122,7 @@ def _shared_memory(nodes: Sequence[Facts]) -> Problems:
         yield "warn", f"{hosts}: /dev/shm has less than 1 GiB free", remedy
 
 
-def _run_directory(nodes: Sequence[Facts]) -> Problems:
+def _run_directory(nodes: Nodes) -> Problems:
     if hosts := _grouped(nodes, lambda facts: facts["claim"] != nodes[0]["claim"]).get(True):
         remedy = (
             "Logs will stay on each node. Checkpoints need a shared checkpoint_dir, s3:// or gs://."
@@ -137,28 +132,27 @@ def _run_directory(nodes: Sequence[Facts]) -> Problems:
         yield "warn", f"{hosts}: less than 1 GiB is free", "Make room, or give another --run-dir."
 
 
-def _trackers(nodes: Sequence[Facts]) -> Problems:
+def _trackers(nodes: Nodes) -> Problems:
     if nodes[0]["wandb"] == "no key":
         remedy = "To use it, run `wandb login` there, or pass --env WANDB_API_KEY."
         yield "warn", f"{nodes[0]['host']}: W&B has no key, and would stay offline", remedy
 
 
-def _least_free(nodes: Sequence[Facts], name: str) -> str:
+def _least_free(nodes: Nodes, name: str) -> str:
     return f"{min(facts[name] for facts in nodes) / _GIB:,.0f} GiB free"
 
 
-_CHECKS: tuple[
-    tuple[str, Callable[[Sequence[Facts]], Problems], Callable[[Sequence[Facts]], str]], ...
-] = (
+def _describe_directory(nodes: Nodes) -> str:
+    return f"writable, {'shared, ' * (len(nodes) > 1)}{_least_free(nodes, 'disk')}"
+
+
+# A topic, what finds its problems, and what to say where there are none.
+_CHECKS: tuple[tuple[str, Callable[[Nodes], Problems], Callable[[Nodes], str]], ...] = (
     ("versions", _versions, lambda nodes: ", ".join(map(" ".join, nodes[0]["versions"].items()))),
     ("names", _names, lambda nodes: f"{_grouped(nodes, bool)[True]}: all resolve"),
-    ("ports", _ports, lambda _: "29500 is free"),
+    ("ports", _ports, lambda _: f"{DEFAULT_PORT} is free"),
     ("devices", _devices, lambda nodes: _describe_devices(nodes[0])),
     ("shared memory", _shared_memory, lambda nodes: _least_free(nodes, "shared_memory")),
-    (
-        "run directory",
-        _run_directory,
-        lambda nodes: f"writable, {'shared, ' * (len(nodes) > 1)}{_least_free(nodes, 'disk')}",
-    ),
+    ("run directory", _run_directory, _describe_directory),
     ("trackers", _trackers, lambda nodes: f"W&B: {nodes[0]['wandb']}"),
 )

@@ -57,6 +57,10 @@ class RankRow(msgspec.Struct):
     host: str = ""
     odd: str = ""  # Why it stands out.
 
+    @property
+    def busy_s(self) -> float | None:
+        return self.step_s * (1 - self.waits) if self.step_s and self.waits is not None else None
+
 
 class NodeRows(msgspec.Struct):
     time: Time
@@ -132,11 +136,8 @@ class Records:
     def parse(self, path: Path, text: str | bytes, kind: type[T]) -> T | None:
         try:
             content: Any = json.loads(text)
-            if (
-                type(version := content.get("format")) is int
-                and version > FORMAT
-                and path != self.dir.config
-            ):
+            version = content.get("format")
+            if type(version) is int and version > FORMAT and path != self.dir.config:
                 raise DistopsError(
                     f"{shown(path)} has the newer format {version}: upgrade distops."
                 )

@@ -6,13 +6,14 @@ import json
 import math
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from distops.core.durations import describe_duration
+from distops.core.errors import PREEMPTED_CODE
 from distops.core.secrets import redact, redact_log
 from distops.core.settings import flatten
 from distops.insight import charts, summary, timeline
@@ -24,9 +25,9 @@ from distops.insight.status import read_status
 _MAX_CURVES, _MAX_IMAGES, _MAX_ATTEMPTS, _MAX_SCORES = 24, 24, 200, 50
 _MAX_IMAGE_BYTES, _MAX_TEXT_BYTES = 4 << 20, 200_000
 _FIRST = ("loss", "grad_norm")  # Curves whose names hold these lead.
-_BY_RANK = {
+_BY_RANK: dict[str, Callable[[RankRow], float | None]] = {
     "step time by rank, s": lambda row: row.step_s,
-    "step time without waiting for others, s": lambda row: _busy_s(row),  # noqa: PLW0108
+    "step time without waiting for others, s": lambda row: row.busy_s,
     "host memory by rank, GiB": lambda row: row.host_gib,
     "peak device memory by rank, GiB": lambda row: row.device_gib,
 }
@@ -65,12 +66,8 @@ class Report:
             "warnings": list(records.warnings),
         }
         template = Path(__file__).with_name("report.html").read_text()
-        page = (
-            jinja2.Environment(autoescape=True, trim_blocks=True)
-            .from_string(template)
-            .render(content)
-        )
-        return page.encode(errors="backslashreplace")
+        page = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(template)
+        return page.render(content).encode(errors="backslashreplace")
 
     def picture(self) -> bytes:
         by_rank = self._by_rank()[-2:]
@@ -143,10 +140,8 @@ class Report:
                     raise ValueError("it is not a file in media/")
                 if path.stat().st_size > _MAX_IMAGE_BYTES:
                     raise ValueError("it is too large for the page")
-                yield (
-                    f"{name}, step {step:,}",
-                    f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}",
-                )
+                encoded = base64.b64encode(path.read_bytes()).decode()
+                yield f"{name}, step {step:,}", f"data:image/png;base64,{encoded}"
             except (OSError, ValueError) as error:
                 records.warn(records.dir.media, f"left out the image {name!r}: {error}")
 
@@ -155,39 +150,24 @@ class Report:
             yield name, f"{curve.last[0]:,}", f"{curve.last[1]:.6g}"
         for name, (step, value) in sorted(self._metrics.media.items()):
             if isinstance(facts := value.get("histogram"), dict):
-                yield (
-                    name,
-                    f"{step:,}",
-                    ", ".join(
-                        f"{k} {v:.4g}" if type(v) is float else f"{k} {v}"
-                        for k, v in facts.items()
-                        if k != "counts"
-                    ),
-                )
+                shown = [(fact, number) for fact, number in facts.items() if fact != "counts"]
+                yield name, f"{step:,}", ", ".join(summary.name_values(shown))
             elif "text" in value:
                 yield name, f"{step:,}", str(value["text"])[:5000]
 
 
-def _busy_s(row: RankRow) -> float | None:
-    return row.step_s * (1 - row.waits) if row.step_s and row.waits is not None else None
-
-
 def _describe_attempt(attempt: timeline.Attempt) -> dict[str, Any]:
-    has_steps = attempt.first and attempt.last
-    endings = {None: "no end on record", 0: "finished", 75: "preempted"}
+    first, last, verdict = attempt.first, attempt.last, attempt.verdict
+    endings = {None: "no end on record", 0: "finished", PREEMPTED_CODE: "preempted"}
     ending = endings.get(attempt.exit_code, f"exit code {attempt.exit_code}")
     return {
         "number": attempt.number,
         "started": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(attempt.started_at)),
         "lasted": describe_duration(attempt.ended_at - attempt.started_at),
-        "steps": " to ".join(f"{end[1]:,}" for end in (attempt.first, attempt.last) if end)
-        if has_steps
-        else "",
+        "steps": f"{first[1]:,} to {last[1]:,}" if first and last else "",
         "saves": len(attempt.saves),
-        "ending": redact_log(summary.describe_verdict(attempt.verdict))
-        if attempt.verdict
-        else ending,
-        "traceback": redact_log(attempt.verdict.traceback) if attempt.verdict else "",
+        "ending": redact_log(summary.describe_verdict(verdict)) if verdict else ending,
+        "traceback": redact_log(verdict.traceback) if verdict else "",
     }
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from distops.core.errors import PREEMPTED_CODE
 from distops.insight.records import Count, Event, NodeRows, RankRow, Records, Time, Verdict
 
 _TAIL_BYTES = 1 << 20
@@ -105,7 +106,7 @@ def _state(is_running: bool, shows_life: bool, end: Event | None, *, has_begun: 
         return "lost" if has_begun else "unknown"
     if end.verdict and end.verdict.kind == "stopped":
         return "stopped"
-    return {0: "finished", 75: "preempted"}.get(end.exit_code or 0, "failed")
+    return {0: "finished", PREEMPTED_CODE: "preempted"}.get(end.exit_code or 0, "failed")
 
 
 def _rows(nodes: Sequence[NodeRows], is_running: bool) -> list[RankRow]:
@@ -156,17 +157,12 @@ def _latest_metrics(records: Records) -> list[_Logged]:
 def _rate(rows: Sequence[RankRow], logged: Sequence[_Logged]) -> float | None:
     if times := [row.step_s for row in rows if row.step_s]:
         return 1 / statistics.median(times)
-    times = [
-        t for record in logged if type(t := record.metrics.get("time/step_s")) is float and t > 0
-    ]
-    if times:
+    own = (record.metrics.get("time/step_s") for record in logged)
+    if times := [step_s for step_s in own if type(step_s) is float and step_s > 0]:
         return 1 / statistics.median(times)
-    took_s = logged[-1].time - logged[0].time if logged else 0
-    return (
-        max((logged[-1].step or 0) - (logged[0].step or 0), 0) / took_s or None
-        if took_s > 1
-        else None
-    )
+    if not logged or (took_s := logged[-1].time - logged[0].time) <= 1:
+        return None
+    return max((logged[-1].step or 0) - (logged[0].step or 0), 0) / took_s or None
 
 
 def _last_checkpoint(records: Records, events: Sequence[Event]) -> Checkpoint | None:

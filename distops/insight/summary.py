@@ -9,6 +9,8 @@ from distops.insight.records import RankRow, Verdict
 from distops.insight.status import Status
 
 _MAX_ROWS, _MAX_METRICS = 16, 6
+_FIGURES = ("step", "step time", "waiting", "host GiB", "device GiB")
+_HEADING = ("rank", "host", *_FIGURES, "last seen", "")
 _MEANINGS = {
     "lost": "lost: its launcher or main rank died without a verdict",
     "unknown": "unknown: no launcher and no run has claimed this directory",
@@ -32,23 +34,20 @@ def describe(status: Status) -> Iterator[tuple[str, str]]:
     yield "state", headline(status)
     if rate := status.steps_per_s:
         pace = f"{rate:.3g} steps/s" if rate >= 1 else f"{describe_duration(1 / rate)} a step"
-        yield (
-            "rate",
-            pace + ("" if status.left_s is None else f", {describe_duration(status.left_s)} left"),
-        )
+        left = "" if status.left_s is None else f", {describe_duration(status.left_s)} left"
+        yield "rate", pace + left
     saved = status.checkpoint
     yield "checkpoint", f"step {saved.step:,}, {_ago(saved.time)}" if saved else "none"
-    names = sorted(
-        (n for n in status.metrics if not n.endswith("_rank")), key=lambda n: n.count("/")
-    )
-    values = [(name, status.metrics[name]) for name in names[:_MAX_METRICS]]
+    values = [(name, value) for name, value in status.metrics.items() if not name.endswith("_rank")]
     if values:
-        yield (
-            "metrics",
-            "  ".join(f"{n} {v:.4g}" if type(v) is float else f"{n} {v}" for n, v in values),
-        )
+        values.sort(key=lambda pair: pair[0].count("/"))
+        yield "metrics", "  ".join(name_values(values[:_MAX_METRICS]))
     if status.verdict:
         yield "verdict", describe_verdict(status.verdict)
+
+
+def name_values(pairs: Sequence[tuple[str, object]]) -> list[str]:
+    return [f"{name} {v:.4g}" if type(v) is float else f"{name} {v}" for name, v in pairs]
 
 
 def describe_verdict(verdict: Verdict) -> str:
@@ -64,24 +63,10 @@ def tabulate(rows: Sequence[RankRow]) -> list[tuple[str, ...]]:
     groups = [[row] for row in rows]
     if len(rows) > _MAX_ROWS:
         odd = [row for row in rows if row.odd]
-        groups = [
-            *([row] for row in odd[:_MAX_ROWS]),
-            odd[_MAX_ROWS:],
-            [row for row in rows if not row.odd],
-        ]
-    heading = (
-        "rank",
-        "host",
-        "step",
-        "step time",
-        "waiting",
-        "host GiB",
-        "device GiB",
-        "last seen",
-        "",
-    )
-    table = [heading, *(_describe_group(group) for group in groups if group)]
-    used = [n for n, name in enumerate(heading) if not name or any(cells[n] for cells in table[1:])]
+        groups = [[row] for row in odd[:_MAX_ROWS]]
+        groups += [odd[_MAX_ROWS:], [row for row in rows if not row.odd]]
+    table = [_HEADING, *(_describe_group(group) for group in groups if group)]
+    used = [n for n, name in enumerate(_HEADING) if not name or any(row[n] for row in table[1:])]
     return [tuple(cells[n] for n in used) for cells in table]
 
 

@@ -75,10 +75,8 @@ def _note(attempt: Attempt, event: Event) -> None:
         return
     if event.event == "first_step":
         attempt.first = attempt.first or (event.time, event.step)
-    if (
-        event.event in ("first_step", "saved", "last_step", "attempt_ended")
-        and event.step >= (attempt.last or (0, 0))[1]
-    ):
+    tells_of_progress = event.event in ("first_step", "saved", "last_step", "attempt_ended")
+    if tells_of_progress and event.step >= (attempt.last or (0, 0))[1]:
         attempt.last = (event.at or event.time, event.step)
 
 
@@ -94,9 +92,7 @@ def _divide(
     if attempt.verdict is None:  # The last step was finished. Else the failure costs all from here.
         last_at += (last_at - first_at) / (last - first) if last > first else end
     last_at = min(last_at, end)
-    kept = (
-        min(max(repeated_from - first, 0) / max(last - first, 1), 1) if repeated_from <= last else 1
-    )
+    kept = 1 if repeated_from > last else max(repeated_from - first, 0) / max(last - first, 1)
     cut = first_at + kept * (last_at - first_at)
     spans = [
         (RESTARTS if is_restart else STARTUP, start, first_at),

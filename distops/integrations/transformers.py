@@ -17,7 +17,7 @@ from distops.core.logs import get_logger
 from distops.core.ranks import world
 from distops.core.rundir import StrPath
 from distops.integrations.sink import Sink
-from distops.run.run import Run
+from distops.run.run import Run, course_of
 from distops.run.start import init
 from distops.trackers.writer import Trackers, make_trackers
 
@@ -43,14 +43,14 @@ class DistopsCallback(TrainerCallback):  # type: ignore[misc]
         if args.world_size < (size := world().size):
             raise DistopsError(separate_jobs.describe(size, "Trainer", separate_jobs.ACCELERATE))
         if self._run:  # Trainer tells of no exception, and `auto_find_batch_size` tries again.
-            self._run._abandon(DistopsError("train() ended early, and was called again."))
+            course_of(self._run).abandon(DistopsError("train() ended early, and was called again."))
         if self._after_training:
             self._after_training.close()
         every = int(state.logging_steps) if args.logging_strategy == "steps" else 0
         options = {"config": args.to_dict(), "trackers": self._trackers, "log_every": every or 10}
         self._run = run = init("torch", run_dir=self._directory(args), **options)
         run.log_model(others["model"])
-        run._expect(state.max_steps)
+        course_of(run).meter.last_step = state.max_steps
         state.stateful_callbacks[_OUR_KEY] = {"ranks": 0 if args.save_only_model else size}
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -65,7 +65,7 @@ class DistopsCallback(TrainerCallback):  # type: ignore[misc]
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._run:
             folder = f"{args.output_dir}/checkpoint-{state.global_step}"
-            self._run._note_foreign_save(folder, time.monotonic() - self._busy_until)
+            course_of(self._run).note_foreign_save(folder, time.monotonic() - self._busy_until)
 
     def on_log(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         metrics = {
@@ -76,7 +76,7 @@ class DistopsCallback(TrainerCallback):  # type: ignore[misc]
         self._busy_until = time.monotonic()
         if self._run:
             # Trainer has merged them. A second merge would average evaluations of different steps.
-            self._run._meter.write(metrics, state.global_step)
+            course_of(self._run).meter.write(metrics, state.global_step)
         elif world().is_main:
             if self._after_training is None:
                 directory = self._directory(args)

@@ -8,6 +8,7 @@ import time
 from typing import NamedTuple
 
 from distops.core.durations import describe_duration
+from distops.core.errors import HANG_CODE, PREEMPTED_CODE
 from distops.launcher import stuck, wording
 from distops.launcher.console import Console
 from distops.launcher.crew import FAST_TICK_S, TICK_S
@@ -17,7 +18,7 @@ from distops.launcher.node import Cleanup, Mood, Node, Order
 from distops.launcher.notice import Notice
 from distops.launcher.patience import FIND_CULPRIT_S, Patience
 from distops.launcher.pulse import Pulse
-from distops.launcher.verdict import HANG_CODE, PREEMPTED_CODE, Ending, Hang, Loss, Verdict, judge
+from distops.launcher.verdict import Ending, Hang, Loss, Verdict, judge
 
 _STARTUP_S = 1800.0
 

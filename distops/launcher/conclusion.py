@@ -6,10 +6,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from distops.core.errors import PREEMPTED_CODE
+from distops.core.text import counted
 from distops.launcher import wording
 from distops.launcher.attempt import Outcome, Stop
 from distops.launcher.notice import REGROUP, describe_signal
-from distops.launcher.verdict import PREEMPTED_CODE, Hang, Loss, Verdict, error_key
+from distops.launcher.verdict import Hang, Loss, Verdict, error_key
 
 _BUG_AFTER = 3
 # Without step numbers, only errors that come this soon can be taken for being at one place.
@@ -53,6 +55,10 @@ def conclude_loss(loss: Loss, cleanup: str = "") -> Conclusion:
     )
 
 
+def conclude_abandoned(reason: str) -> Conclusion:
+    return Conclusion(1, f"stopped: {reason}. No rank had started.")
+
+
 def conclude_early_stop(signum: int, source: str) -> Conclusion:
     text = f"stopped: {describe_signal(signum, source)}. No rank had started."
     return Conclusion(128 + (signal.SIGTERM if signum == REGROUP else signum), text, None, signum)
@@ -73,7 +79,7 @@ def _describe_success(outcome: Outcome, cleanup: str) -> str:
     if outcome.cleanup.survivors:
         return f"distops: {cleanup}"
     if count := outcome.cleanup.leftovers:
-        return f"distops: ended {count} process{'es' * (count > 1)} that the ranks left behind."
+        return f"distops: ended {counted(count, 'process')} that the ranks left behind."
     return ""
 
 
@@ -82,16 +88,10 @@ def _describe_cleanup(outcome: Outcome) -> str:
     if cleanup.survivors:
         survivors = ", ".join(cleanup.survivors[:8])
         return f"SIGKILL did not end {survivors}: look for a stuck driver or file system."
+    processes = counted(cleanup.processes, "process")
     if outcome.loss:
-        count = cleanup.processes
-        return (
-            f"The {count} process{'es' * (count > 1)} within reach {took} A lost node ends its own."
-        )
-    return (
-        f"Its process {took}"
-        if cleanup.processes == 1
-        else f"All {cleanup.processes} processes {took}"
-    )
+        return f"The {processes} within reach {took} A lost node ends its own."
+    return f"Its process {took}" if cleanup.processes == 1 else f"All {processes} {took}"
 
 
 class Restarts:

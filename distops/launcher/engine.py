@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import psutil
 
-from distops.core import channel, jsonlines
+from distops.core import channel
 from distops.core.durations import describe_duration
 from distops.core.processes import descendants, is_alive, send_signal
+from distops.core.writing import append
 from distops.launcher.conclusion import Conclusion, conclude_early_stop
 from distops.launcher.console import STDERR, STDOUT
 from distops.launcher.job import StandIn
@@ -139,7 +140,7 @@ class Engine:
 
     def _check_on_torchrun(self) -> None:
         if not is_alive(self._torchrun):
-            self._loop.abandoned = self._loop.abandoned or "its torchrun has died"
+            self._loop.abandon("its torchrun has died")
 
     def _wait(self, timeout_s: float, *, until_signalled: bool) -> None:
         deadline = time.monotonic() + timeout_s
@@ -183,7 +184,6 @@ class Engine:
         if self._station.ledger.attempt:
             path = self._station.ledger.run_dir.logs / f"torchrun-{os.uname().nodename}.log"
             try:
-                with jsonlines.open_for_append(path) as file:
-                    jsonlines.write_all(file.fileno(), self._output)
+                append(path, self._output)
             except OSError as error:
                 self._station.console.say(f"distops: cannot write {path} ({error.strerror}).")

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from distops.core.errors import USAGE_CODE, DistopsError
 from distops.core.rundir import shown
+from distops.core.text import counted
 from distops.launcher.attempt import Attempt
 from distops.launcher.conclusion import Conclusion, Restarts, conclude
 from distops.launcher.node import Node
@@ -41,9 +42,7 @@ def _make_attempts(station: Station, hub: "Hub | None", port: Port) -> Conclusio
     job, console, run_dir = station.job, station.console, station.ledger.run_dir
     size, restarts = hub.size if hub else job.ranks, Restarts(job.max_restarts)
     where = f" on {job.placement.nodes} nodes" if hub else ""
-    console.say(
-        f"distops: starting {size} rank{'s' * (size > 1)}{where}; logs in {shown(run_dir.logs)}"
-    )
+    console.say(f"distops: starting {counted(size, 'rank')}{where}; logs in {shown(run_dir.logs)}")
     if station.tether:
         station.tether.send(started=True)
     while True:

@@ -5,7 +5,8 @@ import time
 from pathlib import Path
 from typing import BinaryIO
 
-from distops.core import jsonlines, logtimes
+from distops.core import logtimes
+from distops.core.writing import open_for_append, write_all
 from distops.launcher.console import Console
 
 
@@ -21,10 +22,10 @@ class LogFile:
         try:
             log, times = self._files = self._files or self._open()
             start, now = log.seek(0, os.SEEK_END), time.time()
-            jsonlines.write_all(log.fileno(), data)
+            write_all(log.fileno(), data)
             if abs(now - self._marked_at) >= logtimes.RESOLUTION_S:
                 self._marked_at = now
-                jsonlines.write_all(times.fileno(), logtimes.MARK.pack(start, now))
+                write_all(times.fileno(), logtimes.MARK.pack(start, now))
         except OSError as error:
             self.close()
             if not self._has_warned:
@@ -47,7 +48,7 @@ class LogFile:
             times.truncate(size := size - size % logtimes.MARK.size)  # A torn mark.
             if not size:
                 times.write(logtimes.HEADER)
-            return jsonlines.open_for_append(self._path), times
+            return open_for_append(self._path), times
         except OSError:
             times.close()
             raise

@@ -27,9 +27,12 @@ class Loop:
             signal.signal(signum, lambda *_: None)  # The number arrives through the pipe.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [*signals, signal.SIGCHLD])
 
+    def abandon(self, reason: str) -> None:
+        self.abandoned = self.abandoned or reason
+
     def depend_on(self, lifeline: int, reason: str) -> None:
         def lose() -> None:
-            self.abandoned = self.abandoned or reason
+            self.abandon(reason)
             self.forget(lifeline)
 
         self.watch(lifeline, lose)

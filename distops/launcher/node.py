@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from distops.core.channel import Message
+from distops.core.errors import PREEMPTED_CODE
 from distops.core.rundir import shown
 from distops.launcher.crew import TICK_S, Crew
 from distops.launcher.loop import Loop
@@ -14,7 +15,7 @@ from distops.launcher.oom import OomWatch
 from distops.launcher.progress import Progress
 from distops.launcher.pulse import Pulse, Suspect
 from distops.launcher.stuck import View
-from distops.launcher.verdict import PREEMPTED_CODE, Ending, Loss
+from distops.launcher.verdict import Ending, Loss
 
 LAUNCHER = "the launcher"
 # A failed rank's exit handlers get this long, since they may wait for ever for other ranks.

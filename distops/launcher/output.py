@@ -4,9 +4,9 @@ import re
 import time
 from collections.abc import Mapping
 
-from distops.core import jsonlines
 from distops.core.capture import FILE_ONLY
 from distops.core.failures import LOST_PEER
+from distops.core.writing import write_all
 from distops.launcher.console import STDERR, STDOUT, Console
 from distops.launcher.lines import LineSplitter
 from distops.launcher.logfile import LogFile
@@ -71,7 +71,7 @@ class RankOutput:
 
     def _copy(self, fd: int, text: bytes) -> None:
         try:
-            jsonlines.write_all(self._copies[fd], text)
+            write_all(self._copies[fd], text)
         except OSError as error:
             del self._copies[fd]
             self._console.say(f"distops: cannot write torchrun's copy of a log ({error.strerror}).")

@@ -52,14 +52,8 @@ class Pulse(NamedTuple):
     def news(self, *, is_anyone_gone: bool) -> tuple[object, ...]:
         """What cannot wait for the next heartbeat when it changes."""
         idleness = (self.is_idle, self.awaits_peers) if is_anyone_gone else ()
-        ends = (
-            self.alive,
-            self.spoke,
-            self.failed,
-            self.suspect and self.suspect[1:],
-            self.has_leaver,
-        )
-        return (*ends, self.can_save, self.stop_request, *idleness)
+        ends = (self.alive, self.spoke, self.failed, self.suspect and self.suspect[1:])
+        return (*ends, self.has_leaver, self.can_save, self.stop_request, *idleness)
 
     def shifted(self, by_s: float) -> Self:
         """On another machine's clock."""
@@ -69,6 +63,11 @@ class Pulse(NamedTuple):
             failed_at=self.failed_at and self.failed_at + by_s,
             suspect=self.suspect and self.suspect._replace(at=self.suspect.at + by_s),
         )
+
+
+def beat_period_s(timeout_s: float) -> float:
+    """How often to ask for a sign of life, so that a few may be missed."""
+    return min(1.0, timeout_s / 5)
 
 
 def merge(pulses: Sequence[Pulse]) -> Pulse:

@@ -149,11 +149,8 @@ class Rank:
         elif returncode == 0:
             self._record(self._make_ending(kind="exit", code=0))
         else:
-            self._record(
-                self._make_ending(
-                    **last_words(returncode, self.output.stderr_tail(), self._error_file)
-                )
-            )
+            fields = last_words(returncode, self.output.stderr_tail(), self._error_file)
+            self._record(self._make_ending(**fields))
 
     def close(self) -> None:
         self.output.log.close()

@@ -16,6 +16,7 @@ from distops.launcher.conclusion import Conclusion, conclude_early_stop, conclud
 from distops.launcher.console import Console
 from distops.launcher.loop import Loop
 from distops.launcher.node import LAUNCHER
+from distops.launcher.pulse import beat_period_s
 from distops.launcher.spawn import raise_file_limit
 from distops.launcher.supervisor import finish
 from distops.launcher.verdict import Loss
@@ -65,7 +66,7 @@ class _Starter:
             client = Client(command, environ, self._loop, self._console, self._mark, self._hear)
             self._clients[node] = client
             client.send(self._briefing)
-        self._loop.every(min(1.0, self._briefing["timeout_s"] / 5), self._beat)
+        self._loop.every(beat_period_s(self._briefing["timeout_s"]), self._beat)
         self._loop.every(0.05, self._reap)
         while self._clients and time.monotonic() < self._deadline:
             self._loop.wait(1.0)
@@ -84,10 +85,9 @@ class _Starter:
         for client in self._clients.values():
             client.hang_up()
         deadline = time.monotonic() + 2
-        while time.monotonic() < deadline and not all(
-            c.has_ended() for c in self._clients.values()
-        ):
-            self._loop.wait(0.05)
+        for client in self._clients.values():
+            while time.monotonic() < deadline and not client.has_ended():
+                self._loop.wait(0.05)
         for client in self._clients.values():
             client.kill()
 
@@ -125,15 +125,14 @@ class _Starter:
             if client.has_ended():
                 del self._clients[node]
                 client.hang_up()
-                how = f"{client.program} ended with code {client.process.returncode}"
-                if self._has_started:
-                    self._own = self._own or self._lose(node, f"was lost: {how}")
-                else:
-                    said = f"{how}: {client.last_line}".rstrip(": .")
-                    remedy = _REMEDIES.get(client.program, "")
-                    self._own = self._own or self._lose(
-                        node, f"could not be started: {said}", remedy
-                    )
+                self._own = self._own or self._account_for(node, client)
+
+    def _account_for(self, node: int, client: Client) -> Conclusion:
+        how = f"{client.program} ended with code {client.process.returncode}"
+        if self._has_started:
+            return self._lose(node, f"was lost: {how}")
+        said = f"{how}: {client.last_line}".rstrip(": .")
+        return self._lose(node, f"could not be started: {said}", _REMEDIES.get(client.program, ""))
 
     def _lose(self, node: int, what: str, remedy: str = "") -> Conclusion:
         placement = self._fanout.placement

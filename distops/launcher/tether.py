@@ -63,9 +63,7 @@ class Tether:
             self._obey(data)
         else:
             self._loop.forget(self._fd)
-            self._loop.abandoned = (
-                self._loop.abandoned or f"its connection to {_STARTER} was closed"
-            )
+            self._loop.abandon(f"its connection to {_STARTER} was closed")
 
     def _obey(self, data: bytes) -> None:
         *lines, self._inbox = (self._inbox + data).split(b"\n")
@@ -77,5 +75,5 @@ class Tether:
 
     def _check(self) -> None:
         if self._clock() - self._heard_at > (timeout_s := self.briefing["timeout_s"]):
-            silence = f"it heard nothing from {_STARTER} for {describe_duration(timeout_s)}"
-            self._loop.abandoned = self._loop.abandoned or silence
+            waited = describe_duration(timeout_s)
+            self._loop.abandon(f"it heard nothing from {_STARTER} for {waited}")

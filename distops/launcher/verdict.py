@@ -5,10 +5,8 @@ import signal
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from distops.core.errors import USAGE_CODE
+from distops.core.errors import HANG_CODE, PREEMPTED_CODE, USAGE_CODE
 from distops.launcher.stuck import View
-
-HANG_CODE, PREEMPTED_CODE = 124, 75
 
 
 class Ending(NamedTuple):

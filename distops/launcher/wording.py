@@ -1,12 +1,12 @@
 """A verdict as a person reads it, and as `verdict.json` holds it."""
 
 import os
-import re
 import signal
 from typing import Any
 
 from distops.core.durations import describe_duration
 from distops.core.spans import describe_ranks
+from distops.core.text import printable
 from distops.launcher import stuck, tracebacks
 from distops.launcher.verdict import Ending, Hang, Loss, Verdict
 
@@ -15,8 +15,6 @@ _MAX_OTHERS = 20
 _OUR_ERRORS = "distops.core.errors."
 _MAX_STACKS_CHARS = 45_000  # They travel in one packet.
 _MAX_LINE_CHARS = 500
-# Escape sequences in an error's text must not reach the terminal as commands.
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def render(verdict: Verdict, *, cleanup: str, log: str) -> str:
@@ -33,7 +31,7 @@ def render(verdict: Verdict, *, cleanup: str, log: str) -> str:
     if verdict.lost_peer:
         whose = "its" if len(verdict.lost_peer) == 1 else "their"
         cleanup = f"{describe_ranks(verdict.lost_peer)} only lost {whose} peer. {cleanup}"
-    return "\n".join(map(_printable, [*lines, cleanup, f"full log: {log}"]))
+    return "\n".join(map(_fit, [*lines, cleanup, f"full log: {log}"]))
 
 
 def as_json(verdict: Verdict) -> dict[str, Any]:
@@ -58,19 +56,19 @@ def as_json(verdict: Verdict) -> dict[str, Any]:
 
 
 def render_hang(hang: Hang, *, cleanup: str, log: str) -> str:
-    return f"root cause: {render_stall(hang)}\n{cleanup}\n{_printable(f'full log: {log}')}"
+    return f"root cause: {render_stall(hang)}\n{cleanup}\n{_fit(f'full log: {log}')}"
 
 
 def render_stall(hang: Hang, limit: int | None = 3) -> str:
     lines = [f"{_accusation(hang)}.", *stuck.describe(hang.views, hang.stuck, limit)]
-    return "\n".join(map(_printable, _relative(lines)))
+    return "\n".join(map(_fit, _relative(lines)))
 
 
 def render_stacks(hang: Hang) -> str:
     if hang.stuck or hang.quiet_s > stuck.SUSPECT_S:
         return render_stall(hang, None)[:_MAX_STACKS_CHARS]
     lines = ["the job is making progress.", *stuck.describe(hang.views, (), None)]
-    return "\n".join(map(_printable, _relative(lines)))[:_MAX_STACKS_CHARS]
+    return "\n".join(map(_fit, _relative(lines)))[:_MAX_STACKS_CHARS]
 
 
 def hang_as_json(hang: Hang) -> dict[str, Any]:
@@ -90,7 +88,7 @@ def hang_as_json(hang: Hang) -> dict[str, Any]:
 
 def render_loss(loss: Loss, cleanup: str) -> str:
     lines = (f"root cause: {loss.message}.", loss.remedy, cleanup)
-    return "\n".join(_printable(line) for line in lines if line)
+    return "\n".join(_fit(line) for line in lines if line)
 
 
 def loss_as_json(loss: Loss) -> dict[str, Any]:
@@ -163,6 +161,6 @@ def _details(culprit: Ending) -> list[str]:
     return lines
 
 
-def _printable(line: str) -> str:
-    line = _CONTROL.sub(lambda found: repr(found[0])[1:-1], line)
+def _fit(line: str) -> str:
+    line = printable(line)
     return line if len(line) <= _MAX_LINE_CHARS else f"{line[:_MAX_LINE_CHARS]} ..."

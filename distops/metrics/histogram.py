@@ -111,10 +111,8 @@ class Histogram:
             self.count += len(finite)
             self.sum += float(finite.sum())
             self.sum_of_squares += float(np.einsum("i,i", finite, finite))
-            self.min, self.max = (
-                min(self.min, float(finite.min())),
-                max(self.max, float(finite.max())),
-            )
+            self.min = min(self.min, float(finite.min()))
+            self.max = max(self.max, float(finite.max()))
             self._add_points(finite, np.ones(len(finite)))
 
     def _add_points(self, points: np.ndarray, weights: np.ndarray) -> None:

@@ -41,9 +41,8 @@ class Image:
         if isinstance(image, bytes) and image.startswith(b"\x89PNG"):
             self._source = image
         elif hasattr(image, "savefig"):
-            image.savefig(
-                drawn := io.BytesIO(), format="png"
-            )  # Now, as figures are not thread-safe.
+            drawn = io.BytesIO()
+            image.savefig(drawn, format="png")  # Now, as figures are not thread-safe.
             self._source = drawn.getvalue()
         else:
             self._source = _pixels(image)

@@ -165,11 +165,8 @@ class Reducer:
         for rank, (data_rank, keys) in enumerate(gather_json(self.backend, [self.data_rank, news])):
             for key in map(_Key._make, keys):
                 self._last_used.setdefault(key, self._merges)
-                if (
-                    rank < self.backend.rank
-                    and data_rank == self.data_rank
-                    and key in self._declared
-                ):
+                is_earlier_twin = rank < self.backend.rank and data_rank == self.data_rank
+                if is_earlier_twin and key in self._declared:
                     self._left_to_others.add(key)
 
     def _forget_old_keys(self, slices: list[_Slice]) -> None:
@@ -188,13 +185,11 @@ class Reducer:
         media = [part for part in slices if issubclass(TALLIES[part.key.kind], MediaTally)]
         if not media:
             return
-        held = {
-            p.key.name: tallies[p.key].latest for p in media if -p.maxes[0] == self.backend.rank
-        }
+        mine = [part.key for part in media if -part.maxes[0] == self.backend.rank]
+        held = {key.name: tallies[key].latest for key in mine}
         if self.backend.size > 1:
-            for sent in gather_json(
-                self.backend, {name: pack(item) for name, item in held.items()}
-            ):
+            own = {name: pack(item) for name, item in held.items()}
+            for sent in gather_json(self.backend, own):
                 held |= {name: unpack(packed) for name, packed in sent.items()}
         for part in media:
             _put(merged, {part.key.name: held[part.key.name]}, part.step)

@@ -89,9 +89,8 @@ class Cadence:
             return
         is_repeated, self._received = signum == self._received, signum
         is_supervised = probe.report("stop_requested", {"signal": signum})
-        if (
-            signum == signal.SIGINT and is_repeated and not is_supervised
-        ):  # A launcher counts itself.
+        # A launcher counts them itself.
+        if signum == signal.SIGINT and is_repeated and not is_supervised:
             raise KeyboardInterrupt
         if signum == signal.SIGINT and not is_supervised and self._backend.rank == 0:
             os.write(2, b"\ndistops: saving and stopping. Press Ctrl-C again to stop at once.\n")

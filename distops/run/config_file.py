@@ -1,6 +1,5 @@
 """Reads a YAML, TOML or JSON file as people save it."""
 
-import codecs
 import json
 import re
 import tomllib
@@ -11,28 +10,16 @@ from typing import Any
 import yaml
 
 from distops.core.errors import DistopsError
-
-MAX_BYTES = 1 << 20
+from distops.core.reading import read_typed
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
     parse = _PARSERS.get(path.suffix.lower())
     if parse is None:
         raise DistopsError(f"{path}: a config file's name ends in .yaml, .yml, .toml or .json.")
+    text = read_typed(path, "--config")
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise DistopsError(f"cannot read {path} ({error.strerror}): check --config.") from error
-    if len(data) > MAX_BYTES:
-        raise DistopsError(f"{path} is larger than 1 MiB: keep data out of the config.")
-    try:
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = re.sub(r"\r\n?", "\n", data.decode("utf-16" if is_utf16 else "utf-8-sig"))
         content = parse(text) if text.strip() else None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise DistopsError(f"{path}, line {line}: this is not UTF-8; save it as UTF-8.") from None
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
         raise DistopsError(f"{path} is not valid {path.suffix[1:].upper()}: {problem}") from None

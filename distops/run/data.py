@@ -6,7 +6,7 @@ from typing import Any
 
 from distops.core.errors import DistopsError, positive
 from distops.core.logs import get_logger
-from distops.determinism import batching
+from distops.determinism import batching, makers
 from distops.determinism.loader import IndexedLoader, Loader, StreamLoader, in_batches
 from distops.determinism.order import REMAINDERS, Order
 from distops.determinism.streams import derive
@@ -14,17 +14,18 @@ from distops.determinism.streams import derive
 _OUR_JOB = ("sampler", "batch_sampler", "drop_last", "generator", "in_order")
 _NUMPY_OPTIONS = ("num_workers", "prefetch_factor", "multiprocessing_context")
 
+_Place = tuple[dict[str, Any], Any]  # A loader's position, and the state of its source.
+
 
 class Data:
-    def __init__(self, backend: str, seed: int, rank: int, size: int) -> None:
+    def __init__(self, backend: str, seed: int, rank: int, size: int, *, is_seeded: bool) -> None:
         self.seed, self.rank, self.size = seed, rank, size  # Those of data parallelism.
+        self.is_seeded = is_seeded  # By the user, so that each step is seeded too.
         self.loaders: dict[str, Loader] = {}
         self._backend = backend
-        self._saved: dict[
-            str, tuple[dict[str, Any], Any]
-        ] = {}  # For loaders that are not made yet.
+        self._saved: dict[str, _Place] = {}  # For loaders that are not made yet.
         self._saved_size: int | None = None  # Of data parallelism; None on another world size.
-        self._frozen: dict[str, tuple[dict[str, Any], Any]] = {}
+        self._frozen: dict[str, _Place] = {}
 
     def make_loader(
         self,
@@ -37,7 +38,7 @@ class Data:
         options: dict[str, Any],
     ) -> Loader:
         batch_size = positive("batch_size", batch_size)
-        collate = options.pop("collate_fn", None) or self._default_collate()
+        collate, uses_torch = options.pop("collate_fn", None), self._backend == "torch"
         self._check(name, remainder, sharding, options)
         if options.get("persistent_workers") and hasattr(dataset, "set_epoch") and self.rank == 0:
             get_logger("distops").warning(
@@ -49,26 +50,22 @@ class Data:
         loader: Loader
         if _is_indexed(dataset):
             order = Order(len(dataset), batch_size, self.rank, self.size, shuffle, remainder, seed)
-            maker = batching.BatchMaker(dataset, collate)
+            maker = makers.choose_maker(dataset, collate, gives_tensors=uses_torch)
             make: Any
             # A DataLoader with nothing to do would still cost a fifth of a millisecond a batch.
-            if self._backend == "torch" and options:
+            if uses_torch and options:
                 make = batching.TorchBatches(maker, options)
             else:
                 make = batching.PlainBatches(maker, **options)
-            loader = IndexedLoader(name, dataset, order, make, place)
+            reseeds = maker.reseeds and not options.get("num_workers")
+            loader = IndexedLoader(name, dataset, order, make, place, reseeds=reseeds)
         else:
-            batches, is_resumable = self._stream(
+            collate = collate or makers.default_collate(uses_torch)
+            batches, has_state = self._stream(
                 dataset, name, batch_size, shuffle, remainder, collate, options
             )
             loader = StreamLoader(
-                name,
-                dataset,
-                seed,
-                place,
-                rank=self.rank,
-                batches=batches,
-                is_resumable=is_resumable,
+                name, dataset, seed, place, rank=self.rank, batches=batches, is_resumable=has_state
             )
         self.loaders[name] = loader
         self._apply_saved()
@@ -107,14 +104,6 @@ class Data:
             if name in self._saved:
                 loader.go_to(*self._saved.pop(name), is_same_world=self._saved_size == self.size)
 
-    def _default_collate(self) -> batching.Collate:
-        if self._backend != "torch":
-            return batching.collate_numpy
-        from torch.utils.data import default_collate
-
-        collate: batching.Collate = default_collate
-        return collate
-
     def _check(self, name: str, remainder: str, sharding: Any, options: dict[str, Any]) -> None:
         if name in self.loaders:
             raise DistopsError(
@@ -139,7 +128,7 @@ class Data:
         batch_size: int,
         shuffle: bool,
         remainder: str,
-        collate: batching.Collate,
+        collate: makers.Collate,
         options: dict[str, Any],
     ) -> tuple[Callable[[], Iterator[Any]], bool]:
         """How to open it, and whether its position can be saved."""

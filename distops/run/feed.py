@@ -104,7 +104,7 @@ class Feed:
         empty_passes = 0
         while self._epochs is None or self._completed() < self._epochs:
             empty_passes += 1
-            for batch in self._loader.rest_of_epoch() if self._loader else self._pass(source):
+            for batch in self._rest_of_epoch(source):
                 empty_passes = 0
                 yield batch
             if isinstance(getattr(self._loader, "dataset", source), Iterator):
@@ -112,7 +112,10 @@ class Feed:
             if empty_passes > 1 or (isinstance(source, Sized) and not len(source)):
                 raise _no_batches()
 
-    def _pass(self, source: Iterable[Any]) -> Iterator[Any]:
+    def _rest_of_epoch(self, source: Iterable[Any]) -> Iterator[Any]:
+        if self._loader is not None:
+            yield from self._loader.rest_of_epoch(keeps_streams=not self._data.is_seeded)
+            return
         set_epoch = getattr(getattr(source, "sampler", None), "set_epoch", None)
         if set_epoch and self._counts_epochs:
             set_epoch(self._epoch)

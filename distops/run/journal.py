@@ -6,10 +6,11 @@ import signal
 from datetime import datetime
 from typing import Any
 
-from distops.core import events, jsonlines, probe, variables
+from distops.core import events, probe, variables
 from distops.core.logs import get_logger
 from distops.core.ranks import world
 from distops.core.rundir import RunDir
+from distops.core.writing import append
 
 
 def record_event(run_dir: RunDir, event: str, **fields: Any) -> None:
@@ -29,11 +30,8 @@ def record_end(run_dir: RunDir, step: int, error: BaseException | None) -> None:
     if ending.get("traceback") and variables.SUPERVISOR not in os.environ:
         stamp = datetime.now().isoformat(" ", "milliseconds").replace(".", ",")
         text = f"{stamp} ERROR distops: raised at step {step:,}\n{ending['traceback']}"
-        with (
-            contextlib.suppress(OSError),  # It is on stderr too, and must not be displaced.
-            jsonlines.open_for_append(run_dir.log(world().rank)) as log,
-        ):
-            jsonlines.write_all(log.fileno(), text.encode(errors="backslashreplace"))
+        with contextlib.suppress(OSError):  # It is on stderr too, and must not be displaced.
+            append(run_dir.log(world().rank), text.encode(errors="backslashreplace"))
     if run_dir.is_ours:
         verdict = _verdict(ending, step)
         record_event(run_dir, "attempt_ended", exit_code=ending["code"], step=step, verdict=verdict)

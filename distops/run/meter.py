@@ -19,7 +19,7 @@ from distops.run.journal import record_event
 from distops.run.stragglers import StragglerWatch
 from distops.trackers.console import Console
 from distops.trackers.protocol import Tracker
-from distops.trackers.writer import Writer
+from distops.trackers.writer import Writer, hurry
 
 _VITALS_S = 2.0
 
@@ -55,7 +55,7 @@ class Meter:
     def secure(self, step: int) -> threading.Event:
         """Collective, before a save: a resume does not repeat its steps, so they are logged now."""
         self.flush(step)
-        return self._writer._drain()
+        return hurry(self._writer)
 
     def begin_loop(self, step: int) -> None:
         self._since, self._since_step = time.time(), step

@@ -17,11 +17,12 @@ from distops.core.rundir import RunDir, StrPath
 from distops.core.settings import to_settings
 from distops.determinism.seeds import check_seed, seed_everything, use_deterministic_kernels
 from distops.run.cadence import Cadence, parse_save_every
+from distops.run.course import Course
 from distops.run.data import Data
 from distops.run.journal import record_event
 from distops.run.meter import Meter
 from distops.run.persistence import Persistence
-from distops.run.run import Parts, Run
+from distops.run.run import Run
 from distops.run.settings import compare_settings, record_config
 from distops.trackers.writer import Trackers, make_trackers
 
@@ -68,11 +69,11 @@ def init(
     hosts, seeds = zip(
         *gather_json(chosen, [world().host, int.from_bytes(os.urandom(8))]), strict=True
     )
-    data = Data(chosen.name, seeds[0] if seed is None else seed, chosen.rank, chosen.size)
+    shared_seed = seeds[0] if seed is None else seed
+    data = Data(chosen.name, shared_seed, chosen.rank, chosen.size, is_seeded=seed is not None)
     persistence = Persistence(chosen, directory, checkpoint_dir, policy, data)
     meter = Meter(chosen, directory, sinks, settings, log_every, hosts)
-    parts = Parts(chosen, directory, data, meter, Cadence(chosen, period), persistence)
-    return Run(parts, device, is_seeded=seed is not None)
+    return Run(Course(chosen, directory, data, meter, Cadence(chosen, period), persistence), device)
 
 
 def _open_directory(backend: Backend, named: StrPath | None) -> RunDir:

@@ -11,10 +11,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from distops.core import jsonlines
 from distops.core.errors import DistopsError
 from distops.core.logs import get_logger
+from distops.core.reading import read_json_lines
 from distops.core.rundir import FORMAT, RunDir, StrPath
+from distops.core.writing import open_for_append, write_all
 from distops.metrics.histogram import Histogram
 from distops.metrics.media import Image, Text
 from distops.trackers.protocol import Tracker
@@ -51,8 +52,8 @@ class JsonLines(Tracker):
             return
         lines, self._lines = self._lines, []
         try:
-            self._file = self._file or jsonlines.open_for_append(self._run_dir.metrics)
-            jsonlines.write_all(self._file.fileno(), "\n".join([*lines, ""]).encode())
+            self._file = self._file or open_for_append(self._run_dir.metrics)
+            write_all(self._file.fileno(), "\n".join([*lines, ""]).encode())
         except OSError:
             self._close_file()  # Opening it again ends a torn line.
             raise
@@ -94,7 +95,7 @@ def read_metrics(run_dir: StrPath) -> dict[str, list[tuple[int, Any]]]:
         raise DistopsError(f"there is no run directory {os.fspath(run_dir)!r}: check the path.")
     curves: dict[str, list[tuple[int, Any]]] = {}
     damaged = 0
-    for record in jsonlines.read(directory.metrics) if directory.metrics.exists() else ():
+    for record in read_json_lines(directory.metrics) if directory.metrics.exists() else ():
         try:
             _apply(record or {}, curves, directory)
         except (LookupError, TypeError, ValueError, AttributeError):

@@ -44,10 +44,8 @@ class TensorBoard(Tracker):
                 add(tag=name, **_text(value))
             elif isinstance(value, Image):
                 width, height = value.size
-                add(
-                    tag=name,
-                    image={"width": width, "height": height, "encoded_image_string": value.png},
-                )
+                image = {"width": width, "height": height, "encoded_image_string": value.png}
+                add(tag=name, image=image)
             else:
                 add(tag=name, simple_value=value)
         self._write(event)

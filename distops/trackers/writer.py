@@ -96,14 +96,7 @@ class Writer:
 
     def flush(self) -> None:
         """Local. Wait until `metrics.jsonl` holds all that was logged."""
-        self._drain().wait(_CLOSE_S)
-
-    def _drain(self) -> threading.Event:
-        """Hurry every tracker. The event is set once `metrics.jsonl` is up to date."""
-        events = [lane.drain() for lane in self._lanes] or [threading.Event()]
-        if not self._lanes:
-            events[0].set()
-        return events[0]
+        hurry(self).wait(_CLOSE_S)
 
     def close(self, exit_code: int = 0) -> None:
         """Local. Write what is queued, and tell the trackers how the job ended."""
@@ -136,6 +129,14 @@ class Writer:
 
     def _exit(self) -> None:
         self.close(probe.exit_code())
+
+
+def hurry(writer: Writer) -> threading.Event:
+    """Have every tracker write now. The event is set once `metrics.jsonl` is up to date."""
+    if events := [lane.drain() for lane in writer._lanes]:
+        return events[0]
+    (done := threading.Event()).set()
+    return done
 
 
 class _Deferred:

@@ -7,15 +7,20 @@ import time
 from distops.core import network
 from distops.core.durations import describe_duration
 from distops.core.errors import DistopsError
-from distops.launcher.conclusion import Conclusion, conclude_early_stop, conclude_loss
+from distops.launcher.conclusion import (
+    Conclusion,
+    conclude_abandoned,
+    conclude_early_stop,
+    conclude_loss,
+)
 from distops.launcher.crew import FAST_TICK_S, TICK_S
 from distops.launcher.link import card, meeting
 from distops.launcher.link import messages as said
-from distops.launcher.link.hub import beat_period_s
 from distops.launcher.link.wire import Wire
 from distops.launcher.loop import Clock
 from distops.launcher.node import Node, Order
 from distops.launcher.plan import Seat
+from distops.launcher.pulse import beat_period_s
 from distops.launcher.station import Station
 from distops.launcher.verdict import Ending, Loss, first_cause
 
@@ -65,7 +70,7 @@ class Follower:
             self._wire.send(said.Signalled(signum))
         if self._loop.abandoned and not self._is_leaving:
             if not self._has_started:
-                return Conclusion(1, f"stopped: {self._loop.abandoned}. No rank had started.")
+                return conclude_abandoned(self._loop.abandoned)
             self._is_leaving = True
             self._wire.send(said.Leaving(self._loop.abandoned))
         if self._node is None:

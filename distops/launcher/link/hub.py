@@ -18,13 +18,10 @@ from distops.launcher.link.wire import Wire
 from distops.launcher.loop import Clock, Loop
 from distops.launcher.node import Mood, Request
 from distops.launcher.plan import Seat
+from distops.launcher.pulse import beat_period_s
 from distops.launcher.verdict import Loss
 
 _GOODBYE_S = 5.0
-
-
-def beat_period_s(timeout_s: float) -> float:
-    return min(1.0, timeout_s / 5)
 
 
 class Hub:

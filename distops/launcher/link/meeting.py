@@ -10,7 +10,12 @@ from distops.core import network
 from distops.core.durations import describe_duration
 from distops.core.errors import DistopsError
 from distops.core.spans import describe_ranks
-from distops.launcher.conclusion import Conclusion, conclude_early_stop, conclude_loss
+from distops.launcher.conclusion import (
+    Conclusion,
+    conclude_abandoned,
+    conclude_early_stop,
+    conclude_loss,
+)
 from distops.launcher.link import card
 from distops.launcher.link import messages as said
 from distops.launcher.link.hub import Hub
@@ -103,7 +108,7 @@ def call(
 
 def _interruption(station: Station) -> Conclusion | None:
     if station.loop.abandoned:
-        return Conclusion(1, f"stopped: {station.loop.abandoned}. No rank had started.")
+        return conclude_abandoned(station.loop.abandoned)
     signals = station.loop.take_signals()
     return conclude_early_stop(signals[0], LAUNCHER) if signals else None
 

@@ -1,4 +1,4 @@
-"""Keeps Python's garbage collector out of a save or a load."""
+"""Keeps Python's garbage collector out of work that makes many objects."""
 
 import contextlib
 import gc
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Our many short-lived objects would set off full collections, of 0.1 s each beside torch."""
+    """Short-lived as they are, they would set off full collections, of 0.1 s each beside torch."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
