@@ -97,7 +97,7 @@ def under_fire(name, step_s):
 
 
 if __name__ == "__main__":
-    ours, bare = in_turns(step_ms, "preload", "bare")
+    ours, bare = in_turns(step_ms, "preload", "bare", rounds=9)
     compare("a step", ours, bare, peer="in a bare loop", unit="ms")
     limit(
         "slower by",

@@ -65,11 +65,19 @@ class TorchBackend:
         return values
 
     def stack(self, values: np.ndarray) -> np.ndarray:
+        """In log2(size) hops, by Bruck's scheme. gloo's all-gather takes one for each rank."""
         if self.size == 1:
             return values[None]
-        rows = np.empty((self.size, len(values)), values.dtype)
-        self._group().allgather([list(torch.from_numpy(rows))], [torch.from_numpy(values)]).wait()
-        return rows
+        group, rank, size = self._group(), self.rank, self.size
+        rows = np.empty((size, len(values)), values.dtype)  # Row n is that of rank + n.
+        rows[0], known = values, 1
+        while (count := min(known, size - known)) > 0:
+            theirs, ours = map(torch.from_numpy, (rows[known : known + count], rows[:count]))
+            receiving = group.recv([theirs], (rank + known) % size, 0)
+            group.send([ours], (rank - known) % size, 0).wait()
+            receiving.wait()
+            known += count
+        return np.concatenate((rows[size - rank :], rows[: size - rank]))
 
     def all_gather(self, data: bytes) -> list[bytes]:
         # Most messages are short, and travel together with their length.

@@ -67,8 +67,12 @@ class ByRows:
             return torch.from_numpy(np.ascontiguousarray(dataset[rows]))
         index = torch.from_numpy(rows)
         if isinstance(dataset, torch.Tensor):
-            return dataset[index].contiguous()
-        return [tensor[index].contiguous() for tensor in dataset.tensors]
+            return _select(dataset, index)
+        return [_select(tensor, index) for tensor in dataset.tensors]
+
+
+def _select(tensor: Any, index: Any) -> Any:
+    return tensor.index_select(0, index if tensor.is_cpu else index.to(tensor.device))
 
 
 def default_collate(gives_tensors: bool) -> Collate:
@@ -99,7 +103,7 @@ def _is_in_memory(dataset: Any, gives_tensors: bool) -> bool:
         return False
     torch = sys.modules["torch"]
     tensors = dataset.tensors if type(dataset) is torch.utils.data.TensorDataset else [dataset]
-    # torch cannot index every dtype, such as uint16, with a list.
+    # torch cannot select from every dtype, such as uint16.
     floats = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
     usual = (*floats, torch.uint8, torch.int32, torch.int64, torch.bool)
     return all(

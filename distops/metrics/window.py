@@ -113,6 +113,8 @@ def _kind(value: Any) -> str:
 def _number(value: Any) -> Number | Pending:
     if type(value) is float or type(value) is int:
         return value
+    if (toolkit := toolkit_of(value)) and not value.ndim and not _is_complex(value.dtype):
+        return toolkit.read_scalar(value)  # The usual case, ahead of the checks for the rest.
     shape = (len(value),) if isinstance(value, list | tuple) else getattr(value, "shape", None)
     if isinstance(value, list | tuple) or any(length != 1 for length in shape or ()):
         raise DistopsError(
@@ -121,7 +123,7 @@ def _number(value: Any) -> Number | Pending:
     dtype: Any = getattr(value, "dtype", type(value))
     if _is_complex(dtype):
         raise DistopsError("it is complex; log its abs() or its real part")
-    if toolkit := toolkit_of(value):
+    if toolkit:
         return toolkit.read_scalar(value)
     number = value.item() if isinstance(value, np.generic | np.ndarray) else value
     if isinstance(number, numbers.Real):
