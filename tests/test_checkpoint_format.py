@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jobs import ROOT
 
+import distops
 from distops import Checkpointer, DistopsError, load
 from distops.checkpoint import manifest as manifests
 from distops.checkpoint import plan as plans
@@ -210,3 +211,16 @@ def test_a_stored_run_of_format_1_opens(jobs):
     worker = ROOT / "tests/workers/writes_format_1.py"
     job = jobs.launch("-n", 2, "--run-dir", "run", worker, "resume").ends_with(0)
     assert "resuming after step 2" in job.output
+
+
+def test_a_stored_jax_run_of_format_1_goes_on_to_the_end_of_its_epoch(jobs):
+    """`workers/writes_format_1_jax.py` made it. It must never be made again."""
+    run = shutil.copytree(ROOT / "tests/data/format-1-jax", jobs.folder / "run")
+    worker = ROOT / "tests/workers/writes_format_1_jax.py"
+    job = jobs.launch("-n", 2, "--backend", "jax", "--run-dir", run, worker).ends_with(0)
+    assert "restored 9 [0, 0]" not in job.output
+    assert job.output.count("restored 9 [") == 2
+    assert "=== attempt 2" in (run / "logs/rank-0001.log").read_text()
+    totals = distops.read_metrics(run)["total"]
+    assert [step for step, _ in totals] == list(range(1, 11))
+    assert totals[-1][1] == sum(range(40))  # Each sample once.

@@ -3,6 +3,7 @@
 import contextlib
 import http.server
 import threading
+import types
 
 import pytest
 from hypothesis import given
@@ -119,6 +120,15 @@ def test_what_is_too_large_is_refused(text):
 )
 def test_a_node_finds_its_place(variables, place):
     assert detect(environ(variables))[:3] == place
+
+
+@pytest.mark.parametrize("job", ["train", "train-workers-0"], ids=["Indexed Job", "JobSet"])
+def test_a_pod_finds_the_first_by_its_own_name(monkeypatch, job):
+    domain = "train.default.svc.cluster.local"
+    monkeypatch.setattr("os.uname", lambda: types.SimpleNamespace(nodename=f"{job}-10"))
+    monkeypatch.setattr("socket.getfqdn", lambda name: f"{name}.{domain}")
+    place = detect(environ(f"{POD} JOB_COMPLETION_INDEX=10"))
+    assert (place.node, place.addresses) == (10, (f"{job}-0.{domain}",))
 
 
 def test_slurms_batch_shell_starts_one_task_on_each_node(monkeypatch):

@@ -31,17 +31,8 @@ def test_the_tensor_parallel_example_keeps_its_best(jobs):
     job = jobs.launch("-n", 4, "--preload", "torch", *script).ends_with(0)
     scores = distops.read_metrics(job.run_dir)["eval/loss"]
     assert [step for step, loss in scores if loss < 3.5] == [50, 55]
-    export = (
-        "ckpt",
-        "export",
-        "runs/latest",
-        "best.safetensors",
-        "--step",
-        "best",
-        "--key",
-        "model",
-    )
-    jobs.start("distops", *export).ends_with(0)
+    export = ("ckpt", "export", "runs/latest", "best.safetensors")
+    jobs.start("distops", *export, "--step", "best", "--key", "model").ends_with(0)
     assert load_file(jobs.folder / "best.safetensors")["2.weight"].shape == (512, 256)
 
 

@@ -352,6 +352,21 @@ def test_the_stored_run_of_format_1_opens(tmp_path, command):
     assert "not a run directory" in command("status", tmp_path, code=2)
 
 
+def test_the_stored_jax_run_of_format_1_opens_whole(tmp_path, command):
+    run = ROOT / "tests/data/format-1-jax"
+    status = json.loads(command("status", run, "--json"))
+    assert (status["state"], status["attempt"], status["warnings"]) == ("preempted", 1, [])
+    assert [(row["rank"], row["step"]) for row in status["ranks"]] == [(0, 9), (1, 9)]
+    logs = command("logs", run, "--attempt", 1)
+    assert re.search(r"\d\d:\d\d \[ranks 0-1\] restored 2", logs)  # A print, timed by times/.
+    assert "warning" not in command("report", run, "-o", tmp_path)
+    page = (tmp_path / "report.html").read_text()
+    for text in ("rank 1 on vm at step 4: died of SIGKILL", "eye, step 2", "count 4", "é"):
+        assert text in page
+    assert command("ckpt", "verify", run) == "step-00000009: ok\n"
+    assert distops.read_metrics(run)["eye"][0][1].is_file()
+
+
 @pytest.mark.parametrize(("no_color", "has_colour"), [("", True), ("1", False)])
 def test_colour_on_a_terminal(finished, no_color, has_colour):
     screen, terminal = pty.openpty()

@@ -8,7 +8,6 @@ import numpy as np
 import optax
 from flax.training.train_state import TrainState
 from jax import NamedSharding, P
-from jax.experimental.multihost_utils import process_allgather
 
 from distops import Checkpointer
 
@@ -31,12 +30,20 @@ def make(spec, seed):
     return jax.jit(build, out_shardings=shardings)()
 
 
-def values(state):
-    leaves = jax.tree.leaves({**state, "keys": jax.random.key_data(state["keys"])})
-    return [process_allgather(leaf, tiled=True).tobytes() for leaf in leaves]
+def leaves(state):
+    return jax.tree.leaves({**state, "keys": jax.random.key_data(state["keys"])})
 
 
-wanted = values(make(P(), 0))
+def is_as_saved(state):
+    pairs = zip(leaves(state), wanted, strict=True)
+    return all(
+        np.asarray(shard.data).tobytes() == whole[shard.index].tobytes()
+        for leaf, whole in pairs
+        for shard in leaf.addressable_shards
+    )
+
+
+wanted = list(map(np.asarray, leaves(make(P(), 0))))
 for name, spec in SPECS.items() if sys.argv[1] == "save" else ():
     with Checkpointer(name) as checkpoints:
         state = make(spec, 0)
@@ -44,12 +51,13 @@ for name, spec in SPECS.items() if sys.argv[1] == "save" else ():
         jax.tree.map(lambda leaf: leaf.delete(), state)  # As donation does.
 
 targets = {name: make(spec, 1) for name, spec in SPECS.items()}
+assert not is_as_saved(targets["both"])
 for number, (saved, name) in enumerate(itertools.product(SPECS, SPECS)):
     shapes = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding), targets[name]
     )
     state, _ = Checkpointer(saved).restore(shapes if number % 3 else targets[name])
     assert isinstance(state["train"], TrainState)
-    assert values(state) == wanted, (saved, name)
+    assert is_as_saved(state), (saved, name)
     assert state["train"].params["w"].sharding == targets[name]["train"].params["w"].sharding
     assert state["keys"].dtype == targets[name]["keys"].dtype
