@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping
-from types import TracebackType
 from typing import Any, Self
 
 from distops.backends.choice import current
@@ -62,12 +61,7 @@ class Checkpointer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
             self.close()
 
