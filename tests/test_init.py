@@ -1,5 +1,6 @@
 import random
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -36,6 +37,23 @@ def test_each_rank_takes_its_gpu_and_uses_nccl(jobs):
             assert "nccl" in torch.distributed.get_backend_config()
     """)
     jobs.launch("-n", "gpu", script).ends_with(0)
+
+
+@pytest.mark.parametrize(
+    ("local_rank", "current", "gpus", "backend", "taken"),
+    [(3, 0, 8, "nccl", 3), (3, 5, 8, "nccl", 5), (3, 0, 1, "nccl", 0), (3, 0, 8, "gloo", 0)],
+)
+def test_the_gpu_of_an_adopted_group_with_a_stand_in_for_cuda(
+    monkeypatch, local_rank, current, gpus, backend, taken
+):
+    from distops.backends import torch as ours
+
+    cuda = Mock(**{"current_device.return_value": current, "device_count.return_value": gpus})
+    dist = Mock(**{"group.WORLD.bound_device_id": None})
+    dist.get_backend_config.return_value = f"cuda:{backend}"
+    monkeypatch.setattr(ours.torch, "cuda", cuda)
+    monkeypatch.setattr(ours, "dist", dist)
+    assert str(ours._adopt_device(distops.World(local_rank=local_rank))) == f"cuda:{taken}"
 
 
 def test_init_adopts_a_group_and_the_verdict_has_the_step(jobs):

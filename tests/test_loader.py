@@ -89,6 +89,9 @@ def test_arrays_give_in_one_copy_what_their_samples_would(start, backend, tmp_pa
             return [list(map(facts, loader)) for loader in loaders]
 
     assert read(lambda array: array) == read(OneByOne)
+    if backend == "torch":
+        with start(backend) as run, torch.device("meta"):
+            assert next(iter(run.loader(values, batch_size=2))).is_meta
 
 
 @given(
@@ -113,6 +116,20 @@ def test_a_change_of_world_size_neither_repeats_nor_skips(length, batch, before,
 )
 def test_the_remainder(remainder, last):
     assert list(Order(7, 2, 1, 2, False, remainder, 0).batches(0, 0))[-1] == last
+
+
+def test_processes_that_hold_the_same_rows_have_to_share_their_batches(jobs):
+    script = jobs.script("""
+        import jax, numpy as np, pytest, distops
+        with distops.init("jax", trackers=()) as run:
+            mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (1, 2)), ("data", "model"))
+            options = {"batch_size": 4, "sharding": jax.NamedSharding(mesh, jax.P("data"))}
+            with pytest.raises(distops.DistopsError, match=r"set_data_parallel.0, 1."):
+                run.loader(np.arange(16), **options)
+            run.set_data_parallel(0, 1)
+            print("sum", next(iter(run.loader(np.arange(16), **options))).sum())
+    """)
+    assert jobs.launch("-n", 2, "--backend", "jax", script).ends_with(0).output.count("sum 6") == 2
 
 
 def test_evaluation_on_real_ranks_equals_a_single_process(jobs):

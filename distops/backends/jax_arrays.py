@@ -1,6 +1,7 @@
 """`arrays.Toolkit` for JAX arrays and pytrees."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -30,6 +31,18 @@ def spans_ranks(array: Any) -> bool:
 def shards(array: Any) -> list[Shard]:
     found = {tuple(p.start or 0 for p in shard.index): shard for shard in array.addressable_shards}
     return [Shard(offset, shard.data) for offset, shard in found.items()]
+
+
+def shared_part(sharding: Any) -> tuple[int, int] | None:
+    """Where processes hold copies of one part: which part this one holds, and of how many."""
+    shape = (len(sharding.device_set),) * len(sharding.spec)
+    blocks = defaultdict(set)
+    for device, index in sharding.devices_indices_map(shape).items():
+        blocks[device.process_index].add(tuple(part.start or 0 for part in index))
+    parts = sorted({tuple(sorted(held)) for held in blocks.values()})
+    if len(parts) == len(blocks) or jax.process_index() not in blocks:
+        return None
+    return parts.index(tuple(sorted(blocks[jax.process_index()]))), len(parts)
 
 
 def to_numpy(block: Any) -> np.ndarray:

@@ -16,6 +16,7 @@ from distops.core.ranks import World, world
 from distops.core.rendezvous import await_listener, choose_interface, meeting_point
 
 _SHORT_BYTES = 256
+_MAX_HOPPING_BYTES = 1 << 20  # gloo may miss that a peer has died in the middle of a long message.
 _REMEDY = "leave rank and world_size out of init_process_group, or let distops.init() call it."
 
 
@@ -65,19 +66,13 @@ class TorchBackend:
         return values
 
     def stack(self, values: np.ndarray) -> np.ndarray:
-        """In log2(size) hops, by Bruck's scheme. gloo's all-gather takes one for each rank."""
         if self.size == 1:
             return values[None]
-        group, rank, size = self._group(), self.rank, self.size
-        rows = np.empty((size, len(values)), values.dtype)  # Row n is that of rank + n.
-        rows[0], known = values, 1
-        while (count := min(known, size - known)) > 0:
-            theirs, ours = map(torch.from_numpy, (rows[known : known + count], rows[:count]))
-            receiving = group.recv([theirs], (rank + known) % size, 0)
-            group.send([ours], (rank - known) % size, 0).wait()
-            receiving.wait()
-            known += count
-        return np.concatenate((rows[size - rank :], rows[: size - rank]))
+        if values.nbytes * self.size <= _MAX_HOPPING_BYTES:
+            return _gather_in_hops(self._group(), values, self.rank, self.size)
+        rows = np.empty((self.size, len(values)), values.dtype)
+        self._group().allgather([list(torch.from_numpy(rows))], [torch.from_numpy(values)]).wait()
+        return rows
 
     def all_gather(self, data: bytes) -> list[bytes]:
         # Most messages are short, and travel together with their length.
@@ -110,6 +105,19 @@ class TorchBackend:
             # gloo's threads abort the process if they are still running when Python unloads.
             atexit.register(setattr, self, "_host_group", None)
         return self._host_group
+
+
+def _gather_in_hops(group: Any, values: np.ndarray, rank: int, size: int) -> np.ndarray:
+    """Bruck's all-gather takes log2(size) hops, where gloo's takes one for each rank."""
+    rows = np.empty((size, len(values)), values.dtype)  # Row n is that of rank + n.
+    rows[0], known = values, 1
+    while (count := min(known, size - known)) > 0:
+        theirs, ours = map(torch.from_numpy, (rows[known : known + count], rows[:count]))
+        receiving = group.recv([theirs], (rank + known) % size, 0)
+        group.send([ours], (rank - known) % size, 0).wait()
+        receiving.wait()
+        known += count
+    return np.concatenate((rows[size - rank :], rows[: size - rank]))
 
 
 def _padded(data: bytes, length: int) -> np.ndarray:
@@ -159,6 +167,10 @@ def _adopt_device(place: World) -> Any:
     bound = dist.group.WORLD.bound_device_id
     if bound is not None:
         return bound
+    has_nccl = "nccl" in dist.get_backend_config()
     if torch.cuda.is_initialized():
-        return torch.device("cuda", torch.cuda.current_device())
-    return _take_device(place) if "nccl" in dist.get_backend_config() else torch.device("cpu")
+        current = torch.cuda.current_device()
+        # GPU 0 is also what a script has that chose none, and under NCCL it is local rank 0's.
+        if current or not (has_nccl and 0 < place.local_rank < torch.cuda.device_count()):
+            return torch.device("cuda", current)
+    return _take_device(place) if has_nccl else torch.device("cpu")

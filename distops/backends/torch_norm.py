@@ -36,7 +36,7 @@ def grad_norm(source: Any, scaler: Any, group: Any) -> Any:
             total += part.to(device)
         if group is not None:
             group = group.get_group() if hasattr(group, "get_group") else group
-            if total.is_cpu and dist.get_backend(group) == "nccl":
+            if total.is_cpu and "cpu:" not in dist.get_backend_config(group):
                 total = total.cuda()
             dist.all_reduce(total, group=group)
         norm = total.sqrt()

@@ -64,7 +64,7 @@ class ByRows:
         import torch
 
         if isinstance(dataset, np.ndarray):
-            return torch.from_numpy(np.ascontiguousarray(dataset[rows]))
+            return torch.as_tensor(np.ascontiguousarray(dataset[rows]))
         index = torch.from_numpy(rows)
         if isinstance(dataset, torch.Tensor):
             return _select(dataset, index)

@@ -46,7 +46,7 @@ class Data:
                 "be exact: leave out persistent_workers=.",
                 name,
             )
-        seed, place = derive(self.seed, name), _placer(sharding)
+        seed, place = derive(self.seed, name), _placer(sharding, self.size)
         loader: Loader
         if _is_indexed(dataset):
             order = Order(len(dataset), batch_size, self.rank, self.size, shuffle, remainder, seed)
@@ -159,9 +159,20 @@ def _is_indexed(dataset: Any) -> bool:
     return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not is_stream
 
 
-def _placer(sharding: Any) -> Callable[[Any], Any]:
+def _placer(sharding: Any, data_size: int) -> Callable[[Any], Any]:
     if sharding is None:
         return lambda batch: batch
     import jax
 
+    from distops.backends.jax_arrays import shared_part
+
+    for each in jax.tree.leaves(sharding):
+        place = shared_part(each) if isinstance(each, jax.NamedSharding) else None
+        # JAX would take the processes' different batches for copies, without a word.
+        if place and place[1] < data_size:
+            raise DistopsError(
+                f"{each.spec} has several processes hold the same rows, but the loader would give "
+                f"them different ones: call run.set_data_parallel{place} on this rank first, with "
+                "the same number wherever the rows are the same."
+            )
     return functools.partial(jax.make_array_from_process_local_data, sharding)

@@ -89,6 +89,12 @@ def check_rich_values():
     assert merged["score_worst"] == Text("r0 0")
 
 
+def check_gathering():
+    for length in (0, 3, 300, 500_000):  # Short, long, and too long to go in hops.
+        wanted = [bytes([other]) * (length + other) for other in range(size)]
+        assert current().all_gather(wanted[rank]) == wanted
+
+
 def check_memory():
     ballast = np.ones(300_000_000 * (rank == 1), np.uint8)
     merged = reduce(distops.memory_stats())
@@ -124,7 +130,7 @@ def check_jax():
 
 for check in (
     *(check_steady_state, check_arithmetic, check_different_keys, check_nonfinite),
-    *(check_rich_values, check_memory, *[check_jax] * (sys.argv[1] == "jax")),
+    *(check_rich_values, check_gathering, check_memory, *[check_jax] * (sys.argv[1] == "jax")),
 ):
     check()
 
