@@ -88,6 +88,24 @@ def test_a_rank_may_finish_long_before_the_others(jobs, join):
     assert "exported" in jobs.launch("-n", 2, "--backend", backend, script).ends_with(0).output
 
 
+def test_a_collective_of_ours_on_one_rank_alone_ends_the_job(jobs):
+    script = jobs.script("""
+        import torch.distributed as dist, distops
+        dist.init_process_group("gloo")
+        dist.barrier()
+        if dist.get_rank() == 0:
+            distops.reduce({"loss": 1.0})
+    """)
+    job = jobs.launch("-n", 2, script).ends_with(1)
+    assert (job.verdict["kind"], job.verdict["rank"]) == ("early_exit", 1)
+    assert "if rank == 0" in job.output
+
+
+def test_a_jax_script_that_was_launched_as_torch_is_told_the_flag(jobs):
+    script = jobs.script("import jax; jax.distributed.initialize()")
+    assert "Launch with --backend jax" in jobs.launch("-n", 2, script).ends_with(1).output
+
+
 def test_an_error_that_all_ranks_share_is_printed_once(jobs):
     script = jobs.script("""
         import os, pathlib, time

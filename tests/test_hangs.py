@@ -4,9 +4,13 @@ import time
 import pytest
 from jobs import WORKERS
 
+import distops
 from distops.launcher.stuck import View, describe, find_stuck
+from distops.launcher.verdict import Ending, Hang
+from distops.launcher.wording import render_stall
 from distops.run.stragglers import gap
 
+OURS, LIB = distops.__file__, "/env/site-packages"
 ODD_RANK = """
     import ctypes, os, signal, time, torch, torch.distributed as dist
     def odd_one():
@@ -140,6 +144,24 @@ def test_a_chain_of_waiting_leads_to_its_end():
     assert find_stuck([View(0, is_waiting=True), View(1, state="left")]) == [1]
     apart = [View(rank, (("t.py", rank, "f"),), is_waiting=True) for rank in range(2)]
     assert find_stuck(apart) == []
+
+
+@pytest.mark.parametrize(
+    ("frames", "call"),
+    [
+        ([(OURS, "reduce"), (OURS, "stack"), (OURS, "_group")], "reduce()"),
+        ([(f"{LIB}/multihost_utils.py", "sync"), (f"{LIB}/pjit.py", "cache_miss")], "sync()"),
+        ([(f"{LIB}/trainer.py", "train"), (f"{LIB}/graph.py", "backward")], "backward()"),
+        ([(OURS, "save"), ("t.py", "state_dict"), (f"{LIB}/c10d.py", "barrier")], "barrier()"),
+    ],
+)
+def test_a_wait_goes_by_the_name_that_the_script_knows(frames, call):
+    stack = tuple((file, 1, name) for file, name in [("t.py", "main"), *frames])
+    views = [View(0, stack, is_waiting=True), View(1, state="left")]
+    culprit = Ending(1, "hang", 124, 0, host="n1", pid=7)
+    lines = render_stall(Hang(views, [1], culprit, 5)).splitlines()
+    assert lines[0].startswith("rank 1 on n1 (pid 7) finished while others still wait")
+    assert lines[2] == f"rank 0, waiting for rank 1 in {call}:"
 
 
 @pytest.mark.parametrize("backend", ["torch", "jax"])

@@ -18,6 +18,7 @@ _NEEDS_EVERY_RANK = (
     ("jax/_src/distributed.py", "initialize"),
     ("jax/_src/xla_bridge.py", "make_cpu_client"),
     ("distops/backends/torch.py", "_store"),
+    ("distops/backends/torch.py", "_group"),
     ("distops/core/rendezvous.py", "await_listener"),
     ("distops/backends/jax.py", "barrier"),
     ("distops/backends/jax.py", "_combine"),

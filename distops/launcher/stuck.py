@@ -104,6 +104,12 @@ def _fold(views: Sequence[View]) -> dict[tuple[tuple[Frame, ...], bool, str], li
 
 
 def _call_of(stack: Sequence[Frame]) -> str:
-    """The innermost function with a public name, such as all_reduce."""
-    public = (name for _, _, name in reversed(stack) if re.match(r"(?!wrapper)[a-z]", name))
-    return f"{name}()" if (name := next(public, "")) else "a collective"
+    """The innermost function with a public name, such as all_reduce, or the helper around it."""
+    call = ""
+    for file, _, name in reversed(stack):
+        if call and tracebacks.is_own(file):
+            break
+        is_helper = file.startswith(tracebacks.PACKAGE) or file.endswith("/multihost_utils.py")
+        if (is_helper or not call) and re.match(r"(?!wrapper)[a-z]", name):
+            call = f"{name}()"
+    return call or "a collective"

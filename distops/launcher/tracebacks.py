@@ -5,7 +5,7 @@ import os
 import re
 
 _START = "Traceback (most recent call last):"
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _RUNNER = "distops/core/script.py"
 _FRAME = re.compile(r'^[ |]*File "([^"]+)", line \d+')
 _CARETS = re.compile(r"^[ |]*[~^]+\s*$")
@@ -46,10 +46,10 @@ def key_frames(traceback: str, limit: int = 5, *, only_own: bool = False) -> lis
             break
         elif frames and len(frames[-1]) == 1 and not _CARETS.match(line):
             frames[-1].append("  " + line.strip(" |"))
-    while only_own and len(frames) > 1 and not _is_own(frames[-1][0]):
+    while only_own and len(frames) > 1 and not is_own(frames[-1][0]):
         frames.pop()
     last = len(frames) - 1
-    by_worth = sorted(range(len(frames)), key=lambda n: (n == last, _is_own(frames[n][0]), n))
+    by_worth = sorted(range(len(frames)), key=lambda n: (n == last, is_own(frames[n][0]), n))
     lines, previous = [], -1
     for index in sorted(by_worth[-limit:]):
         if index > previous + 1:
@@ -65,7 +65,8 @@ def first_cause(traceback: str) -> str:
     return last_traceback(first[0])[1] if len(first) > 1 else ""
 
 
-def _is_own(frame: str) -> bool:
+def is_own(frame: str) -> bool:
+    """Whether a frame, or its file, is the user's and not a library's."""
     return not (
-        _PACKAGE in frame or re.search(r"(?:site|dist)-packages/|/lib/python3|<frozen ", frame)
+        PACKAGE in frame or re.search(r"(?:site|dist)-packages/|/lib/python3|<frozen ", frame)
     )

@@ -98,11 +98,13 @@ def loss_as_json(loss: Loss) -> dict[str, Any]:
 
 def _accusation(hang: Hang) -> str:
     quiet = f"no step and no collective for {describe_duration(hang.quiet_s)}"
-    if culprit := hang.culprit:
-        return f"{_who(culprit)} is stuck{_when(culprit)}: {quiet}"
-    if hang.stuck:
-        return f"{describe_ranks(hang.stuck)} are stuck: {quiet}"
-    return f"the job hangs, and the evidence points at no single rank: {quiet}"
+    if not hang.stuck:
+        return f"the job hangs, and the evidence points at no single rank: {quiet}"
+    culprit = hang.culprit
+    who = _who(culprit) if culprit else describe_ranks(hang.stuck)
+    if hang.views[hang.stuck[0]].state == "left":
+        return f"{who} finished while others still wait in a collective: {quiet}"
+    return f"{who} is stuck{_when(culprit)}: {quiet}" if culprit else f"{who} are stuck: {quiet}"
 
 
 def _who(ending: Ending) -> str:
@@ -156,9 +158,21 @@ def _details(culprit: Ending) -> list[str]:
     lines += message
     if cause := tracebacks.first_cause(culprit.traceback):
         lines.append(f"which followed from {cause}")
-    if culprit.kind == "oom":
-        lines.append("Use less host memory (fewer loader workers, say), or ask for more.")
+    if remedy := _remedy(culprit):
+        lines.append(remedy)
     return lines
+
+
+def _remedy(culprit: Ending) -> str:
+    if culprit.kind == "oom":
+        return "Use less host memory (fewer loader workers, say), or ask for more."
+    if culprit.kind == "early_exit":
+        return (
+            "Every rank has to make each collective call: look for `if rank == 0`, or uneven data."
+        )
+    if "coordinator_address should be defined" in culprit.message:
+        return "Launch with --backend jax, which tells JAX where its cluster is."
+    return ""
 
 
 def _fit(line: str) -> str:
