@@ -323,3 +323,20 @@ def test_the_private_shortcuts_of_torch_are_still_there():
 
     assert hasattr(torch, "_foreach_copy_")
     assert hasattr(DTensor, "_local_tensor")
+
+
+def test_dropping_a_result_that_holds_the_arrays_gets_a_warning(tmp_path, caplog):
+    layer = torch.nn.Linear(1, 1)
+    in_place = {"layer": layer, "t": torch.ones(1), "epoch": 3}
+    with Checkpointer(tmp_path) as checkpoints:
+        checkpoints.restore(in_place)
+        for array in (jax.numpy.ones(1), np.ones(1)):
+            state = in_place | {"deep": [PerRank(array)]}
+            assert checkpoints.restore(state)[1] == 0
+            assert not caplog.messages
+            checkpoints.restore(state, strict=True)
+            assert "drops the restored state" in caplog.messages.pop()
+            caplog.clear()
+        checkpoints.save(1, state)
+    load(tmp_path, state)
+    assert __file__ in caplog.messages[0]

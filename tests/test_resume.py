@@ -130,3 +130,24 @@ def test_a_resume_continues_the_wandb_run_and_says_what_is_not_exact(jobs):
     for words in ("static_graph=True", "derived anew", "does not come from run.loader"):
         assert words in output
     assert len({path.name for path in jobs.folder.glob("run/wandb/offline-*/*.wandb")}) == 1
+
+
+def test_the_two_slips_that_spoil_a_resume_get_warnings(jobs):
+    script = jobs.script("""
+        import sys, numpy as np, distops
+        with distops.init("single", trackers=()) as run:
+            state = {"w": np.ones(2)}
+            if "keep" in sys.argv:
+                state = run.restore(state)
+            if "drop" in sys.argv:
+                run.restore(state)
+            for step in run.steps(until=2):
+                run.save(state)
+    """)
+    first, kept, dropped, forgotten = (
+        jobs.launch("--run-dir", "run", script, how).ends_with(0).output
+        for how in ("forget", "keep", "drop", "forget")
+    )
+    assert "WARNING" not in first + kept
+    assert "script.py:8 drops the restored state" in dropped
+    assert "holds step 2, which new saves will push out" in forgotten

@@ -37,6 +37,7 @@ class Persistence:
         self._saver = Saver(backend, self._catalog, *policy, self._on_commit)
         self.saved_step: int | None = None
         self._began = self._blocked_s = 0.0
+        self._has_tried_restore = False
 
     def save(
         self, step: int, state: Any, metrics: Mapping[str, Any] | None, logged: threading.Event
@@ -67,6 +68,7 @@ class Persistence:
         self._saver.release()
 
     def restore(self, state: Any, step: int | str, strict: bool) -> Restored | None:
+        self._has_tried_restore = True
         self._saver.wait()
         self._make_exact(state)
         wish = Wish(state, step, strict=strict, best=self._best, with_run=True)
@@ -83,6 +85,23 @@ class Persistence:
                 "that checkpoint is not a run's, so loaders and random streams start anew."
             )
         return restored
+
+    def warn_of_fresh_start(self) -> None:
+        """Local, before step 1. The saves of a script that forgot to restore prune the old ones."""
+        if self._has_tried_restore or self.saved_step is not None or self._backend.rank != 0:
+            return
+        root = self._catalog.storage.root
+        try:
+            steps = [entry.step for entry in self._catalog.entries() if entry.state == "whole"]
+        except OSError as error:
+            _log.warning("cannot read %s (%s): mend it before the first save.", root, error)
+            return
+        if steps:
+            _log.warning(
+                "starting from step 1, though %s holds step %s, which new saves will push out: "
+                "call `state = run.restore(state)` before the loop, or use another directory.",
+                *(root, f"{steps[-1]:,}"),
+            )
 
     def _resume(self, restored: Restored) -> None:
         firsts = nodes.decode(restored.manifest["per_rank"][f"{RUN_KEY}.place"]["0"])
