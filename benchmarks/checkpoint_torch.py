@@ -75,12 +75,16 @@ def save_dcp_sync():
     return lambda: None
 
 
-def measure(save):
-    """Neither side is charged for removing old checkpoints."""
+def remove_old():
+    """Neither side is charged for this."""
     if distops.world().is_main:
         for folder in ("ours", "dcp"):
             for old in sorted(Path(folder).glob("*"), key=os.path.getmtime)[:-1]:
                 shutil.rmtree(old)
+
+
+def measure(save):
+    remove_old()
     return blocked_and_durable(save)
 
 
@@ -110,6 +114,8 @@ def compare_with_the_hardware(share, blocked, durable):
     copies, writes = in_turns(
         load_s, lambda: np.copyto(np.frombuffer(memory, np.uint8), source), write, rounds=3
     )
+    for path in Path().glob(f"raw-{os.getpid()}-*"):
+        path.unlink()
     compare(f"{LAYOUT}: blocked", blocked, copies, peer="memcpy", unit="s")
     compare(f"{LAYOUT}: durable", durable, writes, peer="the raw disk", unit="s")
 
@@ -118,6 +124,7 @@ def report_slowdown():
     matrix = torch.ones(512, 512)
 
     def work_s(save):
+        remove_old()
         wait = save()
         seconds = load_s(lambda: [matrix @ matrix for _ in range(200)])
         wait()
