@@ -59,6 +59,11 @@ def key_frames(traceback: str, limit: int = 5, *, only_own: bool = False) -> lis
     return lines
 
 
+def without_quoted(message: str) -> str:
+    """An error from a loader worker quotes its traceback, which `key_frames` already shows."""
+    return re.sub(rf"^Original {re.escape(_START)}\n(?: .*\n)*", "", message, flags=re.MULTILINE)
+
+
 def first_cause(traceback: str) -> str:
     """The message of the exception that began a chain, or nothing where there is no chain."""
     first = re.split(r"\n\n(?:The above exception was|During handling of the above)", traceback)

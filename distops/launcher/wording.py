@@ -151,9 +151,8 @@ def _details(culprit: Ending) -> list[str]:
     # Our own errors say all there is to say, and where in distops they came from is only noise.
     is_ours = culprit.message.startswith(_OUR_ERRORS)
     lines = _relative(tracebacks.key_frames(culprit.traceback, only_own=is_ours))
-    message = culprit.message.removeprefix(_OUR_ERRORS).splitlines()
-    if len(message) > _MAX_MESSAGE_LINES:
-        # An error from a loader worker quotes its traceback, and so has its point at the end.
+    message = tracebacks.without_quoted(culprit.message).removeprefix(_OUR_ERRORS).splitlines()
+    if len(message) > _MAX_MESSAGE_LINES:  # Its point is as often at the end as at the start.
         message = [*message[:2], "...", *message[-3:]]
     lines += message
     if cause := tracebacks.first_cause(culprit.traceback):
