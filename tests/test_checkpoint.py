@@ -340,3 +340,11 @@ def test_dropping_a_result_that_holds_the_arrays_gets_a_warning(tmp_path, caplog
         checkpoints.save(1, state)
     load(tmp_path, state)
     assert __file__ in caplog.messages[0]
+
+
+def test_a_target_that_holds_itself_is_refused(tmp_path):
+    state = {"epoch": 1}
+    save(tmp_path, state)
+    state["again"] = [state, torch.ones(1)]
+    with pytest.raises(DistopsError, match="holds itself"):
+        load(tmp_path, state)

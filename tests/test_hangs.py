@@ -162,6 +162,7 @@ def test_a_wait_goes_by_the_name_that_the_script_knows(frames, call):
     lines = render_stall(Hang(views, [1], culprit, 5)).splitlines()
     assert lines[0].startswith("rank 1 on n1 (pid 7) finished while others still wait")
     assert lines[2] == f"rank 0, waiting for rank 1 in {call}:"
+    assert "others" not in render_stall(Hang([View(0, state="left")], [0], None, 5))
 
 
 @pytest.mark.parametrize("backend", ["torch", "jax"])

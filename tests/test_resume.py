@@ -142,12 +142,13 @@ def test_the_two_slips_that_spoil_a_resume_get_warnings(jobs):
             if "drop" in sys.argv:
                 run.restore(state)
             for step in run.steps(until=2):
-                run.save(state)
+                if "evaluate" not in sys.argv:
+                    run.save(state)
     """)
-    first, kept, dropped, forgotten = (
+    first, kept, evaluated, dropped, forgotten = (
         jobs.launch("--run-dir", "run", script, how).ends_with(0).output
-        for how in ("forget", "keep", "drop", "forget")
+        for how in ("forget", "keep", "evaluate", "drop", "forget")
     )
-    assert "WARNING" not in first + kept
+    assert "WARNING" not in first + kept + evaluated
     assert "script.py:8 drops the restored state" in dropped
-    assert "holds step 2, which new saves will push out" in forgotten
+    assert "step 1 replaces step 2 as the latest" in forgotten

@@ -85,10 +85,12 @@ def test_an_error_of_ours_shows_the_users_line_and_none_of_our_own():
     assert lines[2:4] == ["    run.restore(state)", "  DistopsError: no fit"]
 
 
-def test_a_loader_workers_traceback_is_shown_once():
+@pytest.mark.parametrize("cause", ["", "KeyError: 3\n\nTraceback (most recent call last):\n"])
+def test_a_loader_workers_traceback_is_shown_once(cause):
     caught = "ValueError: Caught ValueError in DataLoader worker process 0."
     frame = '  File "data.py", line 5, in __getitem__\n    check(row)\n    ^^^^^^^^^^\n'
-    message = f"{caught}\nOriginal Traceback (most recent call last):\n{frame}ValueError: row 77"
+    quoted = f"Original Traceback (most recent call last):\n{cause}{frame}ValueError: row 77"
+    message = f"{caught}\n{quoted}"
     ending = Ending(0, "exception", 1, 0, message, f"Traceback (most recent call last):\n{message}")
     assert wording.render(judge([ending], 1), cleanup="", log="").splitlines()[1:5] == [
         '  File "data.py", line 5, in __getitem__',

@@ -1,7 +1,6 @@
 """`Checkpointer` and `load`."""
 
 import functools
-import sys
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -49,7 +48,7 @@ class Checkpointer:
         Objects with `load_state_dict` and torch tensors are filled in place. Everything else comes
         only through the returned state.
         """
-        warn_if_dropped(state, sys._getframe(1))
+        warn_if_dropped(state)
         self.wait()
         restored = restore(current(), self._catalog, Wish(state, step, "", strict, self._best))
         return (state, 0) if restored is None else (restored.state, restored.step)
@@ -82,7 +81,7 @@ def load(
     `path` is a run directory, a directory of checkpoints, or one of them. A `target` of None takes
     whatever was saved. With `strict=False`, what does not fit is skipped and named in a warning.
     """
-    warn_if_dropped(target, sys._getframe(1))
+    warn_if_dropped(target)
     catalog = find_catalog(path)
     restored = restore(SingleBackend(), catalog, Wish(target, step, key or "", strict))
     if restored is None:

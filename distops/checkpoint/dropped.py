@@ -1,7 +1,7 @@
 """Notices a caller that drops a restored state, and so would go on from the wrong values."""
 
 import dis
-from types import FrameType
+import sys
 from typing import Any
 
 from distops.backends.transfer import mover_for, mover_of
@@ -11,11 +11,13 @@ from distops.core.logs import get_logger
 from distops.core.ranks import world
 
 
-def warn_if_dropped(state: Any, caller: FrameType) -> None:
-    """Also where there is nothing to restore yet: the first start is the time to learn of it."""
+def warn_if_dropped(state: Any) -> None:
+    """For a public function to call, also with nothing to restore: the first start should tell."""
+    if (caller := sys._getframe(1).f_back) is None or not world().is_main:
+        return
     steps = dis.get_instructions(caller.f_code)
     following = next((step.opname for step in steps if step.offset > caller.f_lasti), "")
-    if following == "POP_TOP" and world().is_main and _has_returned_array(state):
+    if following == "POP_TOP" and _has_returned_array(state, {}):
         get_logger("distops").warning(
             "%s:%s drops the restored state, but JAX and NumPy arrays come back only through it: "
             "assign the result, or a resume goes on with the values that they have now.",
@@ -23,10 +25,12 @@ def warn_if_dropped(state: Any, caller: FrameType) -> None:
         )
 
 
-def _has_returned_array(value: Any) -> bool:
+def _has_returned_array(value: Any, seen: dict[int, Any]) -> bool:
     if isinstance(value, PerRank):
-        return _has_returned_array(value.value)
+        return _has_returned_array(value.value, seen)
     if (mover := mover_of(value)) is not None:
         return mover in (mover_for("jax"), mover_for("numpy"))
-    container = None if is_stateful(value) else open_container(value)
-    return container is not None and any(map(_has_returned_array, container.children.values()))
+    if id(value) in seen or is_stateful(value) or (container := open_container(value)) is None:
+        return False
+    seen[id(value)] = value
+    return any(_has_returned_array(child, seen) for child in container.children.values())

@@ -46,7 +46,12 @@ class Matcher:
         self._names = self._torch and self._torch.ParameterNames()
 
     def match_state(self, target: Any, key: str) -> Result:
-        result = self.match(target, key)
+        try:
+            result = self.match(target, key)
+        except RecursionError:
+            raise DistopsError(
+                "the state holds itself, or is nested too deeply: mend it."
+            ) from None
         # Last, since their parameters take the names that the modules give them.
         while self._optimizers:
             optimizer, at, later = self._optimizers.pop(0)

@@ -61,7 +61,10 @@ def key_frames(traceback: str, limit: int = 5, *, only_own: bool = False) -> lis
 
 def without_quoted(message: str) -> str:
     """An error from a loader worker quotes its traceback, which `key_frames` already shows."""
-    return re.sub(rf"^Original {re.escape(_START)}\n(?: .*\n)*", "", message, flags=re.MULTILINE)
+    own, mark, quoted = message.partition(f"Original {_START}")
+    lines = quoted.rpartition(_START)[2].split("\n")[1:]  # Of a chain, the last.
+    rest = itertools.dropwhile(lambda line: line.startswith(" "), lines)
+    return own + "\n".join(rest) if mark else message
 
 
 def first_cause(traceback: str) -> str:

@@ -102,7 +102,7 @@ def _accusation(hang: Hang) -> str:
         return f"the job hangs, and the evidence points at no single rank: {quiet}"
     culprit = hang.culprit
     who = _who(culprit) if culprit else describe_ranks(hang.stuck)
-    if hang.views[hang.stuck[0]].state == "left":
+    if len(hang.views) > 1 and hang.views[hang.stuck[0]].state == "left":
         return f"{who} finished while others still wait in a collective: {quiet}"
     return f"{who} is stuck{_when(culprit)}: {quiet}" if culprit else f"{who} are stuck: {quiet}"
 

@@ -119,8 +119,6 @@ class Course:
 
     def _begin_step(self, step: int, *, is_last: bool) -> None:
         self.check_open()
-        if step == 1:
-            self.persistence.warn_of_fresh_start()
         self.should_save = self.cadence.is_save_due(step) or is_last
         self.step, self._is_step_open, self.is_resumed = step, True, False
         probe.report_step(step)

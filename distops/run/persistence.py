@@ -45,6 +45,8 @@ class Persistence:
         """`logged` is set once the metrics up to this step are on disk."""
         called = time.monotonic()
         self._saver.wait()
+        if self.saved_step is None and not self._has_tried_restore and self._backend.rank == 0:
+            self._warn_of_forgotten_restore(step)
         self._began, self._blocked_s = time.monotonic(), 0.0
         positions, sources = self._data.capture()
         place = {"seed": self._data.seed, "data_size": self._data.size, "loaders": positions}
@@ -86,21 +88,16 @@ class Persistence:
             )
         return restored
 
-    def warn_of_fresh_start(self) -> None:
-        """Local, before step 1. The saves of a script that forgot to restore prune the old ones."""
-        if self._has_tried_restore or self.saved_step is not None or self._backend.rank != 0:
-            return
-        root = self._catalog.storage.root
+    def _warn_of_forgotten_restore(self, step: int) -> None:
         try:
             steps = [entry.step for entry in self._catalog.entries() if entry.state == "whole"]
-        except OSError as error:
-            _log.warning("cannot read %s (%s): mend it before the first save.", root, error)
-            return
-        if steps:
+        except OSError:
+            return  # The save is about to report it, on every rank.
+        if steps and steps[-1] >= step:
             _log.warning(
-                "starting from step 1, though %s holds step %s, which new saves will push out: "
+                "step %s replaces step %s as the latest in %s, for this run has started over: "
                 "call `state = run.restore(state)` before the loop, or use another directory.",
-                *(root, f"{steps[-1]:,}"),
+                *(f"{step:,}", f"{steps[-1]:,}", self._catalog.storage.root),
             )
 
     def _resume(self, restored: Restored) -> None:

@@ -1,6 +1,5 @@
 """The Run: one object for a training loop to talk to. It checks a call, and passes it on."""
 
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -142,7 +141,7 @@ class Run:
         """
         if self._course.is_in_loop:
             raise DistopsError("run.restore() cannot move a running loop: call it before steps().")
-        warn_if_dropped(state, sys._getframe(1))
+        warn_if_dropped(state)
         if (restored := self._course.persistence.restore(state, step, strict)) is None:
             return state
         self._course.resume_after(restored.step)
