@@ -1,4 +1,5 @@
 import re
+import sys
 import time
 
 import pytest
@@ -197,3 +198,26 @@ def test_a_straggler_is_named_and_a_healthy_job_is_left_alone(jobs, backend):
 def test_chance_makes_no_straggler():
     assert gap(least=0.3, mean=0.45, samples=60, size=4, notable=0.1) is None
     assert gap(least=0.3, mean=0.45, samples=2000, size=4, notable=0.1) == pytest.approx(0.2)
+
+
+def test_looking_at_a_thread_cannot_deadlock_with_a_finalizer(jobs):
+    script = jobs.script("""
+        import faulthandler, gc, sys, threading
+        from distops.core import threads
+        faulthandler.dump_traceback_later(30, exit=True)
+        class Garbage:
+            def __init__(self):
+                self.itself = self
+            def __del__(self):
+                threading.local().touched = True  # Its end takes the lock on the list of threads.
+        for look in (threads.frame_of, threads.exception_in):
+            for allocations in range(1, 40):  # One of these collections falls inside the look.
+                gc.collect()
+                gc.set_threshold(allocations)
+                Garbage()
+                look(threading.get_ident())
+                assert gc.isenabled()
+        gc.disable()
+        assert threads.frame_of(threading.get_ident()) and not gc.isenabled()
+    """)
+    jobs.start(sys.executable, script).ends_with(0)

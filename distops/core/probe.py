@@ -14,7 +14,7 @@ import sys
 import time
 from types import FrameType, TracebackType
 
-from distops.core import channel, frameworks, separate_jobs, variables, waiting
+from distops.core import channel, frameworks, separate_jobs, threads, variables, waiting
 from distops.core.channel import Message
 
 TYPE_CHECKING = False  # See `distops.core.boot`.
@@ -100,7 +100,7 @@ class _Probe:
 
     def _status(self, question: Message) -> Message:
         main = self._main_thread
-        frame = sys._current_frames().get(main)
+        frame = threads.frame_of(main)
         is_joined = frameworks.joined_as() is not None
         self._has_joined |= is_joined
         if self._suspects_separate_jobs:
@@ -116,7 +116,7 @@ class _Probe:
         if question["closely"]:
             status["waits_for_peers"] = waiting.needs_every_rank(frame)
             status["is_waiting"] = status["waits_for_peers"] or waiting.is_in_collective(frame)
-        if question.get("failing") and (error := _exception_in_flight(main)) is not None:
+        if question.get("failing") and (error := threads.exception_in(main)) is not None:
             status["unwinding"] = describe(error)
         return status
 
@@ -245,10 +245,3 @@ def _excuse_our_thread() -> None:
 
 
 os.register_at_fork(before=_excuse_our_thread, after_in_child=_forget_after_fork)
-
-
-def _exception_in_flight(thread: int) -> BaseException | None:
-    """What a thread's `finally` or `except` block is running for."""
-    found: object = sys._current_exceptions().get(thread)
-    error = found[1] if isinstance(found, tuple) else found  # A tuple before Python 3.12.
-    return error if isinstance(error, BaseException) else None

@@ -7,13 +7,12 @@ waiting in them. The straggler is the one that waits least.
 import math
 import os
 import random
-import sys
 import threading
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from distops.core import waiting
+from distops.core import threads, waiting
 from distops.core.durations import describe_duration
 from distops.metrics.values import Mean, MinByRank
 
@@ -95,6 +94,6 @@ class StragglerWatch:
                 2 * jitter.random() * (_FIRST_PAUSE_S if taken < _FIRST_SAMPLES else _PAUSE_S)
             )
             if self.is_stepping:
-                self._waits += waiting.is_held_up(sys._current_frames().get(thread), native_id)
+                self._waits += waiting.is_held_up(threads.frame_of(thread), native_id)
                 self._samples += 1
                 taken += 1
