@@ -22,7 +22,7 @@ LAUNCHER = "the launcher"
 _EXIT_HANDLERS_S = 0.5
 # Helpers such as multiprocessing's resource tracker leave by themselves once the ranks have.
 _LINGER_S = 0.2
-_DUMP_WAIT_S = 0.5
+_ANSWER_S = 0.5
 
 # "preempt" asks a run to save; "stop" passes a signal on for good, and "pass" only passes it on.
 Manner = Literal["preempt", "stop", "pass"]
@@ -112,8 +112,15 @@ class Node:
         self._crew.signal_ranks(signum)
 
     def examine(self) -> list[View]:
-        dumping = [rank for rank in self._ranks if rank.ask_for_dump(time.monotonic())]
-        self._crew.wait_until(lambda: all(rank.has_dumped() for rank in dumping), _DUMP_WAIT_S)
+        """Where the ranks are now, and not at the last tick."""
+        asked_at = time.monotonic()
+        dumping = [rank for rank in self._ranks if rank.ask_for_dump(asked_at)]
+
+        def have_answered() -> bool:
+            has_dumps = all(rank.has_dumped() for rank in dumping)
+            return has_dumps and not any(rank.owes_status(asked_at) for rank in self._ranks)
+
+        self._crew.wait_until(have_answered, _ANSWER_S)
         now = time.monotonic()
         return [rank.view(now) for rank in self._ranks]
 

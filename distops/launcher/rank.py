@@ -76,6 +76,10 @@ class Rank:
     def ask_for_dump(self, now: float) -> bool:
         return self._dumps is not None and self.silence(now) == "gil" and self._dumps.ask()
 
+    def owes_status(self, since: float) -> bool:
+        can_answer = self._dumps is not None and not (self.has_finished or self.silence(since))
+        return can_answer and self._status_at < since
+
     def has_dumped(self) -> bool:
         return self._dumps is not None and bool(self._dumps.main_stack())
 
