@@ -1,15 +1,16 @@
+import itertools
 import re
 import sys
 import time
 
 import pytest
-from jobs import WORKERS
+from jobs import WORKERS, wait_for
 
 import distops
 from distops.launcher.stuck import View, describe, find_stuck
 from distops.launcher.verdict import Ending, Hang
 from distops.launcher.wording import render_stall
-from distops.run.stragglers import gap
+from distops.run.stragglers import StragglerWatch, gap
 
 OURS, LIB = distops.__file__, "/env/site-packages"
 ODD_RANK = """
@@ -198,6 +199,23 @@ def test_a_straggler_is_named_and_a_healthy_job_is_left_alone(jobs, backend):
 def test_chance_makes_no_straggler():
     assert gap(least=0.3, mean=0.45, samples=60, size=4, notable=0.1) is None
     assert gap(least=0.3, mean=0.45, samples=2000, size=4, notable=0.1) == pytest.approx(0.2)
+
+
+def test_a_judgement_in_the_middle_of_a_sample_leaves_a_true_share(monkeypatch):
+    calls = itertools.count(1)
+
+    def is_held_up(*_):
+        if (call := next(calls)) == 5:
+            merged = dict.fromkeys([*watch.metrics(), "_waits/least_rank"], 0)
+            watch.judge(merged | {"_waits/samples": 10_000}, 1.0)
+        return call < 5
+
+    monkeypatch.setattr("distops.core.waiting.is_held_up", is_held_up)
+    watch = StragglerWatch(["n1", "n2"], 1)
+    watch.is_stepping = True
+    wait_for(lambda: watch.waiting_share is not None)
+    watch.close()
+    assert watch.waiting_share == 0
 
 
 def test_looking_at_a_thread_cannot_deadlock_with_a_finalizer(jobs):

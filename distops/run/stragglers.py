@@ -50,7 +50,8 @@ class StragglerWatch:
         self._hosts = hosts
         is_crowded = local_size > len(os.sched_getaffinity(0))
         self._notable = _NOTABLE_WHEN_CROWDED if is_crowded else _NOTABLE
-        self._samples = self._waits = 0
+        # Samples, and waits among them. Each pair has one thread that writes it, as a whole.
+        self._taken = self._forgotten = (0, 0)
         self._named_at: dict[int, float] = {}
         self._stopped = threading.Event()
         self.is_stepping = False  # Start-up and the first step say nothing about a rank's pace.
@@ -62,14 +63,15 @@ class StragglerWatch:
 
     @property
     def waiting_share(self) -> float | None:
-        return self._waits / self._samples if self._samples >= _MIN_SAMPLES / 2 else None
+        samples, share = self._recent()
+        return share if samples >= _MIN_SAMPLES / 2 else None
 
     def metrics(self) -> dict[str, Any]:
         """They ride along with the run's metrics, at no collective of their own."""
         if len(self._hosts) == 1:
             return {}
-        share = self._waits / max(self._samples, 1)
-        return {_KEYS[0]: MinByRank(share), _KEYS[2]: Mean(share), _KEYS[3]: Mean(self._samples)}
+        samples, share = self._recent()
+        return {_KEYS[0]: MinByRank(share), _KEYS[2]: Mean(share), _KEYS[3]: Mean(samples)}
 
     def judge(self, merged: dict[str, Any], step_s: float) -> Straggler | None:
         """Takes its own values back out of `merged`."""
@@ -78,7 +80,7 @@ class StragglerWatch:
         least, rank, mean, samples = (merged.pop(key) for key in _KEYS)
         share = gap(least, mean, samples, len(self._hosts), self._notable)
         if share or samples > _MAX_SAMPLES:
-            self._samples = self._waits = 0
+            self._forgotten = self._taken
         if not share or time.monotonic() < self._named_at.get(rank, -math.inf) + _REPEAT_S:
             return None
         self._named_at[rank] = time.monotonic()
@@ -87,13 +89,17 @@ class StragglerWatch:
     def close(self) -> None:
         self._stopped.set()
 
+    def _recent(self) -> tuple[int, float]:
+        """How many samples count, and the share of them that found this rank waiting."""
+        samples, waits = (a - b for a, b in zip(self._taken, self._forgotten, strict=True))
+        return samples, waits / max(samples, 1)
+
     def _sample(self, thread: int, native_id: int) -> None:
-        jitter, taken = random.Random(), 0  # At fixed times we might always see one part of a step.
+        jitter = random.Random()  # At fixed times we might always see one part of a step.
         while not self._stopped.is_set():
-            time.sleep(
-                2 * jitter.random() * (_FIRST_PAUSE_S if taken < _FIRST_SAMPLES else _PAUSE_S)
-            )
+            samples, waits = self._taken
+            pause_s = _FIRST_PAUSE_S if samples < _FIRST_SAMPLES else _PAUSE_S
+            time.sleep(2 * jitter.random() * pause_s)
             if self.is_stepping:
-                self._waits += waiting.is_held_up(threads.frame_of(thread), native_id)
-                self._samples += 1
-                taken += 1
+                is_waiting = waiting.is_held_up(threads.frame_of(thread), native_id)
+                self._taken = (samples + 1, waits + is_waiting)
