@@ -273,3 +273,32 @@ def test_a_worker_leaves_though_it_has_inherited_a_held_lock(jobs):
         "4 batches"
         in jobs.launch("--startup-timeout", 20, "--hang-timeout", 20, script).ends_with(0).output
     )
+
+
+def test_a_forked_worker_collects_its_own_garbage_and_not_the_ranks(jobs):
+    script = jobs.script("""
+        import gc, os, distops
+        rank = os.getpid()
+        class Garbage:
+            def __init__(self):
+                self.itself, self.maker = self, os.getpid()
+            def __del__(self):
+                if os.getpid() != rank:
+                    print("collected", "its own" if self.maker == os.getpid() else "the rank's")
+        class Samples:
+            def __len__(self):
+                return 1
+            def __getitem__(self, index):
+                Garbage()
+                gc.collect()
+                return gc.isenabled() and not gc.callbacks
+        with distops.init("single", trackers=()) as run:
+            loader = run.loader(Samples(), batch_size=1, num_workers=1)
+            gc.callbacks.append(lambda *_: None)
+            gc.set_threshold(10**9)
+            Garbage()
+            assert all(batch.all() for batch in loader) and gc.isenabled()
+    """)
+    output = jobs.launch(script).ends_with(0).output
+    assert "collected its own" in output
+    assert "the rank's" not in output

@@ -4,6 +4,7 @@ import atexit
 import collections
 import contextlib
 import functools
+import gc
 import multiprocessing.util
 import os
 import random
@@ -16,6 +17,7 @@ from multiprocessing.context import ForkContext, ForkProcess
 from typing import Any
 
 from distops.core import variables
+from distops.core.collector import collector_paused
 from distops.core.signals import PREEMPTIONS
 from distops.determinism.makers import Maker, Task
 
@@ -115,7 +117,16 @@ class PlainBatches:
 
 
 class _ForkedWorker(ForkProcess):
+    """Keeps off the rank's garbage, whose finalizers may need a lock that was held at the fork."""
+
+    def start(self) -> None:
+        with collector_paused():
+            super().start()
+
     def run(self) -> None:
+        gc.freeze()
+        gc.callbacks.clear()  # JAX's frees the rank's arrays, under a lock too.
+        gc.enable()
         super().run()
         sys.stdout.flush()
         os._exit(0)  # Python's way out takes locks that another pool may have held at the fork.
