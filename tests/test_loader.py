@@ -302,3 +302,16 @@ def test_a_forked_worker_collects_its_own_garbage_and_not_the_ranks(jobs):
     output = jobs.launch(script).ends_with(0).output
     assert "collected its own" in output
     assert "the rank's" not in output
+
+
+def test_the_workers_of_an_unfinished_pass_end_with_it(jobs):
+    script = jobs.script("""
+        import gc, multiprocessing, torch, distops
+        with distops.init(trackers=()) as run:
+            for batch in run.steps(run.loader(range(99), batch_size=1, num_workers=1)):
+                held = [each for each in gc.get_objects() if "DataLoaderIter" in str(type(each))]
+                assert held and multiprocessing.active_children()
+                break
+            assert not multiprocessing.active_children()
+    """)
+    jobs.launch(script).ends_with(0)

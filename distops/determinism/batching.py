@@ -66,11 +66,21 @@ class TorchBatches:
 
     def __call__(self, tasks: Iterable[Task]) -> Generator[Any, None, None]:
         self._tasks.source = tasks
-        yield from self._loader
+        yield from _one_pass(self._loader)
 
 
 def stream_in_workers(source: Any, options: Mapping[str, Any]) -> Iterator[Any]:
-    yield from _torch_loader(source, options, random.getrandbits(63))
+    yield from _one_pass(_torch_loader(source, options, random.getrandbits(63)))
+
+
+def _one_pass(loader: Any) -> Iterator[Any]:
+    batches = iter(loader)
+    try:
+        yield from batches
+    finally:
+        # Left to the garbage collector, their queues close first, and each is awaited for 5 s.
+        if hasattr(batches, "_shutdown_workers") and not loader.persistent_workers:
+            batches._shutdown_workers()
 
 
 def _torch_loader(dataset: Any, options: Mapping[str, Any], seed: int = 0) -> Any:
