@@ -2,11 +2,14 @@ import itertools
 import re
 import sys
 import time
+import weakref
 
 import pytest
 from jobs import WORKERS, wait_for
 
 import distops
+from distops.core import threads
+from distops.core.collector import collector_paused
 from distops.launcher.stuck import View, describe, find_stuck
 from distops.launcher.verdict import Ending, Hang
 from distops.launcher.wording import render_stall
@@ -239,3 +242,31 @@ def test_looking_at_a_thread_cannot_deadlock_with_a_finalizer(jobs):
         assert threads.frame_of(threading.get_ident()) and not gc.isenabled()
     """)
     jobs.start(sys.executable, script).ends_with(0)
+
+
+def test_a_look_keeps_no_frame_alive():
+    def work():
+        tensor = set()
+        assert threads.frame_of(0) is None
+        return weakref.ref(tensor)
+
+    with collector_paused():
+        assert work()() is None
+
+
+def test_a_rank_that_ends_while_the_probe_is_in_torch_does_not_abort(jobs):
+    script = jobs.script("""
+        import threading, time, torch.distributed as dist
+        from distops.core import frameworks
+        dist.init_process_group("gloo")
+        count, is_counting = frameworks.count_collectives, threading.Event()
+        def count_for_long():
+            is_counting.set()
+            until = time.monotonic() + 1
+            while (counts := count()) and time.monotonic() < until:
+                pass
+            return counts
+        frameworks.count_collectives = count_for_long
+        is_counting.wait()
+    """)
+    jobs.launch(script).ends_with(0)

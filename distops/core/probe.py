@@ -36,6 +36,7 @@ class _Probe:
         self._suspects_separate_jobs = self._rank == 0 and os.environ.get("WORLD_SIZE", "1") != "1"
         self._main_thread = _thread.get_ident()
         self.is_watching = False
+        self.looking = _thread.allocate_lock()
 
     def send(self, kind: str, fields: Message, fds: tuple[int, ...] = ()) -> bool:
         try:
@@ -77,7 +78,8 @@ class _Probe:
         try:
             while (message := channel.receive(self._link)[0]) is not None:
                 if "closely" in message:
-                    self.send("status", self._status(message))
+                    with self.looking:
+                        self.send("status", self._status(message))
                 else:
                     self._obey(message)
         except OSError:
@@ -159,6 +161,12 @@ def report(kind: str, fields: Message) -> bool:
         _exit_code = fields["code"]
     probe = _connected()
     return probe is not None and probe.send(kind, fields)
+
+
+def stop_looking() -> None:
+    """Last of all. A thread that returns from a call into torch while Python unloads aborts it."""
+    if _probe is not None:
+        _probe.looking.acquire(timeout=5)
 
 
 def exit_code() -> int:

@@ -35,4 +35,4 @@ def _without_collecting(look: Callable[[], Any]) -> Any:
     results: list[Any] = []
     enable_if_it_was = compress([gc.enable], results)
     results.extend(map(operator.call, chain([gc.isenabled, gc.disable, look], enable_if_it_was)))
-    return results[2]
+    return results.pop(2)  # It holds this very frame, and a cycle would keep the others' alive.
