@@ -275,9 +275,10 @@ def test_a_worker_leaves_though_it_has_inherited_a_held_lock(jobs):
     )
 
 
-def test_a_forked_worker_collects_its_own_garbage_and_not_the_ranks(jobs):
+@pytest.mark.parametrize("backend", ["single", "torch"])
+def test_a_forked_worker_collects_its_own_garbage_and_not_the_ranks(jobs, backend):
     script = jobs.script("""
-        import gc, os, distops
+        import gc, os, sys, distops
         rank = os.getpid()
         class Garbage:
             def __init__(self):
@@ -292,14 +293,14 @@ def test_a_forked_worker_collects_its_own_garbage_and_not_the_ranks(jobs):
                 Garbage()
                 gc.collect()
                 return gc.isenabled() and not gc.callbacks
-        with distops.init("single", trackers=()) as run:
+        with distops.init(sys.argv[1], trackers=()) as run:
             loader = run.loader(Samples(), batch_size=1, num_workers=1)
             gc.callbacks.append(lambda *_: None)
             gc.set_threshold(10**9)
             Garbage()
             assert all(batch.all() for batch in loader) and gc.isenabled()
     """)
-    output = jobs.launch(script).ends_with(0).output
+    output = jobs.launch(script, backend).ends_with(0).output
     assert "collected its own" in output
     assert "the rank's" not in output
 
@@ -315,3 +316,38 @@ def test_the_workers_of_an_unfinished_pass_end_with_it(jobs):
             assert not multiprocessing.active_children()
     """)
     jobs.launch(script).ends_with(0)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_an_error_does_not_wait_for_a_stuck_worker_and_a_break_ends_it(jobs, method):
+    script = jobs.script("""
+        import multiprocessing, os, sys, time, torch, distops
+        class Samples:
+            def __len__(self):
+                return 4
+            def __getitem__(self, index):
+                if index == 1:
+                    open("stuck", "w").close()
+                    time.sleep(600)
+                while not os.path.exists("stuck"):
+                    time.sleep(0.01)
+                if os.path.exists("fail"):
+                    raise ValueError("bad row")
+                return index
+        if __name__ == "__main__":
+            torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 1
+            with distops.init(trackers=()) as run:
+                options = {"num_workers": 2, "multiprocessing_context": sys.argv[1]}
+                loader = run.loader(Samples(), batch_size=1, **options)
+                for batch in loader:
+                    break
+                assert not multiprocessing.active_children()
+                if sys.argv[1] == "fork":
+                    open("fail", "w").close()
+                    try:
+                        list(loader)
+                    except ValueError:
+                        print(len(multiprocessing.active_children()), "were not waited for")
+    """)
+    output = jobs.launch(script, method).ends_with(0).output
+    assert ("2 were not waited for" in output) == (method == "fork")

@@ -40,7 +40,8 @@ class Data:
         batch_size = positive("batch_size", batch_size)
         collate, uses_torch = options.pop("collate_fn", None), self._backend == "torch"
         self._check(name, remainder, sharding, options)
-        if options.get("persistent_workers") and hasattr(dataset, "set_epoch") and self.rank == 0:
+        has_old_workers = options.get("persistent_workers") and _is_indexed(dataset)
+        if has_old_workers and hasattr(dataset, "set_epoch") and self.rank == 0:
             get_logger("distops").warning(
                 "set_epoch does not reach the persistent workers of loader %r, so a resume may not "
                 "be exact: leave out persistent_workers=.",

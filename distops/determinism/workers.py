@@ -1,0 +1,98 @@
+"""The processes that make a loader's batches: how they start, and when they end."""
+
+import atexit
+import copy
+import functools
+import gc
+import multiprocessing.util
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.context import BaseContext, ForkProcess, ForkServerProcess, SpawnProcess
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from distops.core import variables
+from distops.core.collector import collector_paused
+from distops.core.signals import PREEMPTIONS
+
+
+class WorkerStart:
+    """Runs first in each worker.
+
+    Schedulers signal every process of a job, and a dead worker would break the last save. So a
+    worker ends only for its supervisor, for a rank that is exiting, or when its rank is gone.
+    """
+
+    def __init__(self, users: Callable[[int], object] | None = None) -> None:
+        self._users, self._is_exiting = users, _exit_flag(os.getpid())
+
+    def __call__(self, worker: int = 0) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTIONS)
+        threading.Thread(target=self._await_the_end, args=(os.getppid(),), daemon=True).start()
+        if self._users:
+            self._users(worker)
+
+    def _await_the_end(self, parent: int) -> None:
+        supervisor = int(os.environ.get(variables.SUPERVISOR_PID, "-1"))
+        while os.getppid() == parent and not self._is_exiting.value:
+            received = signal.sigtimedwait(PREEMPTIONS, 0.5)
+            if received and received.si_pid == supervisor:
+                break
+        os._exit(0)
+
+
+@functools.cache
+def _exit_flag(pid: int) -> Any:
+    """Set before multiprocessing's own exit handler terminates the workers and waits for them."""
+    flag = multiprocessing.RawValue("b", 0)
+    atexit.register(setattr, flag, "value", 1)
+    return flag
+
+
+class _Worker(BaseProcess):
+    def terminate(self) -> None:
+        self.kill()  # It takes SIGTERM for a scheduler's.
+
+
+class _Spawned(_Worker, SpawnProcess):
+    pass
+
+
+class _Served(_Worker, ForkServerProcess):
+    pass
+
+
+class _Forked(_Worker, ForkProcess):
+    """Keeps off the rank's garbage, whose finalizers may need a lock that was held at the fork."""
+
+    def start(self) -> None:
+        with collector_paused():
+            super().start()
+
+    def run(self) -> None:
+        gc.freeze()
+        gc.callbacks.clear()  # JAX's frees the rank's arrays, under a lock too.
+        gc.enable()
+        super().run()
+
+
+class _ForkedForPool(_Forked):
+    def run(self) -> None:
+        super().run()
+        sys.stdout.flush()
+        os._exit(0)  # Python's way out takes locks that another pool may have held at the fork.
+
+
+def worker_context(chosen: BaseContext | str | None, *, for_pool: bool = False) -> BaseContext:
+    """The user's choice of a start method, with our workers in place of the standard ones."""
+    context: Any = chosen
+    if not isinstance(chosen, BaseContext):
+        context = multiprocessing.get_context(chosen)
+    context = copy.copy(context.get_context())
+    forked = _ForkedForPool if for_pool else _Forked
+    ours = {ForkProcess: forked, SpawnProcess: _Spawned, ForkServerProcess: _Served}
+    context.Process = ours.get(context.Process, context.Process)
+    return context  # type: ignore[no-any-return]
