@@ -1,15 +1,11 @@
 import itertools
 import re
-import sys
 import time
-import weakref
 
 import pytest
 from jobs import WORKERS, wait_for
 
 import distops
-from distops.core import threads
-from distops.core.collector import collector_paused
 from distops.launcher.stuck import View, describe, find_stuck
 from distops.launcher.verdict import Ending, Hang
 from distops.launcher.wording import render_stall
@@ -219,54 +215,3 @@ def test_a_judgement_in_the_middle_of_a_sample_leaves_a_true_share(monkeypatch):
     wait_for(lambda: watch.waiting_share is not None)
     watch.close()
     assert watch.waiting_share == 0
-
-
-def test_looking_at_a_thread_cannot_deadlock_with_a_finalizer(jobs):
-    script = jobs.script("""
-        import faulthandler, gc, sys, threading
-        from distops.core import threads
-        faulthandler.dump_traceback_later(30, exit=True)
-        class Garbage:
-            def __init__(self):
-                self.itself = self
-            def __del__(self):
-                threading.local().touched = True  # Its end takes the lock on the list of threads.
-        for look in (threads.frame_of, threads.exception_in):
-            for allocations in range(1, 40):  # One of these collections falls inside the look.
-                gc.collect()
-                gc.set_threshold(allocations)
-                Garbage()
-                look(threading.get_ident())
-                assert gc.isenabled()
-        gc.disable()
-        assert threads.frame_of(threading.get_ident()) and not gc.isenabled()
-    """)
-    jobs.start(sys.executable, script).ends_with(0)
-
-
-def test_a_look_keeps_no_frame_alive():
-    def work():
-        tensor = set()
-        assert threads.frame_of(0) is None
-        return weakref.ref(tensor)
-
-    with collector_paused():
-        assert work()() is None
-
-
-def test_a_rank_that_ends_while_the_probe_is_in_torch_does_not_abort(jobs):
-    script = jobs.script("""
-        import threading, time, torch.distributed as dist
-        from distops.core import frameworks
-        dist.init_process_group("gloo")
-        count, is_counting = frameworks.count_collectives, threading.Event()
-        def count_for_long():
-            is_counting.set()
-            until = time.monotonic() + 1
-            while (counts := count()) and time.monotonic() < until:
-                pass
-            return counts
-        frameworks.count_collectives = count_for_long
-        is_counting.wait()
-    """)
-    jobs.launch(script).ends_with(0)

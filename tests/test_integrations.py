@@ -146,13 +146,24 @@ def test_an_unmodified_fabric_script_runs(jobs):
     assert jobs.launch("-n", 2, script).ends_with(0).output.count("] tensor(2.) []") == 2
 
 
+IN_A_FUNCTION = """
+import lightning, torch
+def main():
+    fabric = lightning.Fabric(accelerator="cpu")
+    weights = torch.ones(500, 500, requires_grad=True)
+    while True:
+        fabric.backward((weights @ weights).sum())
+main()"""
+
+
 @pytest.mark.parametrize(
     ("source", "remedy"),
     [
         ("import accelerate; accelerate.Accelerator()", "ACCELERATE_USE_CPU=1"),
         ("import lightning; fabric = lightning.Fabric(accelerator='cpu')", "devices="),
+        (IN_A_FUNCTION, "devices="),
     ],
-    ids=["accelerate", "fabric"],
+    ids=["accelerate", "fabric", "fabric-in-a-function"],
 )
 def test_an_unmodified_script_is_told_of_separate_jobs(jobs, source, remedy):
     job = jobs.launch("-n", 2, jobs.script(f"{source}; import time; time.sleep(600)"))

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import sys
 
+from distops.core import jax_calls
+
 TYPE_CHECKING = False  # See `distops.core.boot`.
 if TYPE_CHECKING:
     import signal
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
 else:
     import _signal as signal
 
-_jax_calls = _host_collectives = 0
+_host_collectives = 0
 
 
 def torch_group() -> Any:
@@ -62,26 +64,14 @@ def count_collectives() -> dict[str, int]:
             counts[name] = group._get_sequence_number_for_group()
         except (AttributeError, RuntimeError):
             continue  # Not every transport counts.
+    jax_calls.watch()
     if jax_cluster() is not None or jax_platforms():
-        _count_jax_calls()
-        # The hook misses a function's first call.
-        clients = list(jax_platforms().values())
-        counts["jax"] = _jax_calls + bool(_jax_calls or any(c.live_executables() for c in clients))
+        # The count misses a function's first call.
+        calls, clients = jax_calls.count(), list(jax_platforms().values())
+        counts["jax"] = calls + bool(calls or any(c.live_executables() for c in clients))
     return counts
 
 
 def note_host_collective() -> None:
     global _host_collectives
     _host_collectives += 1
-
-
-def _count_jax_calls() -> None:
-    """JAX's collectives are inside compiled code. Its hook for NaN checks sees each call."""
-    hook: Any = getattr(sys.modules.get("jax._src.api"), "_post_hook_state", None)
-    if hook is not None and hook.get_global() is None:
-        hook.set_global(_note_jax_call)
-
-
-def _note_jax_call(*_: object) -> None:
-    global _jax_calls
-    _jax_calls += 1

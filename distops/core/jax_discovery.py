@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
-from distops.core import probe
+from distops.core import jax_calls, probe
 
 TYPE_CHECKING = False  # See `distops.core.boot`.
 if TYPE_CHECKING:
@@ -85,6 +85,7 @@ def _register(clusters: ModuleType) -> None:
         @classmethod
         def get_process_id(cls) -> int:
             probe.attach()  # Behind a wrapper script, this is what shows which process is the rank.
+            jax_calls.watch()  # The first steps may come before the probe's next look.
             return int(os.environ["RANK"])
 
     # Ahead of Slurm and MPI, whose variables describe the launcher and not its ranks.

@@ -7,6 +7,7 @@ waits in a collective. Without a supervisor every function here does nothing.
 from __future__ import annotations
 
 import _thread
+import atexit
 import faulthandler
 import mmap
 import os
@@ -129,6 +130,17 @@ class _Probe:
             os.write(2, f"distops: WARNING: {problem}\n".encode())
 
 
+class _EndOfLooking:
+    """A thread that returns from a call into torch while Python unloads aborts it.
+
+    Exit handlers still need the probe. Their arguments are dropped once the last of them has run.
+    """
+
+    def __del__(self) -> None:
+        if _probe is not None:
+            _probe.looking.acquire(timeout=5)
+
+
 _probe: _Probe | None = None
 _farewells: list[Callable[[int], object]] = []
 _exit_code: int | None = None
@@ -141,6 +153,7 @@ def attach(*, hook_exceptions: bool = True) -> None:
     if probe is None or probe.is_watching:
         return
     probe.watch()
+    atexit.register(id, _EndOfLooking())
     if hook_exceptions:
         previous = sys.excepthook
 
@@ -161,12 +174,6 @@ def report(kind: str, fields: Message) -> bool:
         _exit_code = fields["code"]
     probe = _connected()
     return probe is not None and probe.send(kind, fields)
-
-
-def stop_looking() -> None:
-    """Last of all. A thread that returns from a call into torch while Python unloads aborts it."""
-    if _probe is not None:
-        _probe.looking.acquire(timeout=5)
 
 
 def exit_code() -> int:

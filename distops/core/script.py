@@ -30,7 +30,6 @@ def run(arguments: list[str]) -> None:
         if ending.get("code") and os.getpid() == pid:
             _flush_open_files()
             probe.report("wound_up", {})
-        probe.stop_looking()
 
     if variables.FORK_SERVER in os.environ:
         from distops.core import fork_server

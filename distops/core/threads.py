@@ -34,5 +34,9 @@ def _without_collecting(look: Callable[[], Any]) -> Any:
     """
     results: list[Any] = []
     enable_if_it_was = compress([gc.enable], results)
-    results.extend(map(operator.call, chain([gc.isenabled, gc.disable, look], enable_if_it_was)))
+    calls = map(operator.call, chain([gc.isenabled, gc.disable, look], enable_if_it_was))
+    try:
+        results.extend(calls)
+    finally:
+        list(calls)  # The last call is still to be made if the look has raised.
     return results.pop(2)  # It holds this very frame, and a cycle would keep the others' alive.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from types import CodeType, FrameType
 
-from distops.core import frameworks
+from distops.core import frameworks, jax_calls
 
 TYPE_CHECKING = False  # See `distops.core.boot`.
 if TYPE_CHECKING:
@@ -110,17 +110,22 @@ def is_held_up(frame: FrameType | None, native_id: int) -> bool:
 
 
 def _is_calling_jax(frame: FrameType) -> bool:
-    """A small jitted function runs on the caller's thread, with no Python frame of its own."""
+    """A small jitted function runs on the caller's thread, with no Python frame of its own.
+
+    Locals are never read: before Python 3.13, that leaves a copy which keeps their arrays alive.
+    """
     import inspect
 
-    if frame.f_globals.get("__name__", "").startswith("jax."):
+    if jax_calls.is_at_a_call(frame):
         return True
     callee: Any = None
     for operation, name in _loads_of_callee(frame.f_code, frame.f_lasti):
+        if name == "block_until_ready":
+            return True
         if operation in ("LOAD_ATTR", "LOAD_METHOD"):
             callee = inspect.getattr_static(callee, name, None)
-        else:
-            callee = frame.f_locals.get(name, frame.f_globals.get(name))
+        elif operation in ("LOAD_GLOBAL", "LOAD_NAME"):
+            callee = frame.f_globals.get(name)
         if callee is sys.modules["jax"] or type(callee).__module__.startswith(("jax.", "jaxlib.")):
             return True
     return False

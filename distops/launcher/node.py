@@ -114,14 +114,12 @@ class Node:
     def examine(self) -> list[View]:
         """Where the ranks are now, and not at the last tick."""
         asked_at = time.monotonic()
-        dumping = [rank for rank in self._ranks if rank.ask_for_dump(asked_at)]
-
-        def have_answered() -> bool:
-            has_dumps = all(rank.has_dumped() for rank in dumping)
-            return has_dumps and not any(rank.owes_status(asked_at) for rank in self._ranks)
-
-        self._crew.wait_until(have_answered, _ANSWER_S)
-        now = time.monotonic()
+        self._crew.wait_until(
+            lambda: not any(rank.owes_status(asked_at) for rank in self._ranks), _ANSWER_S
+        )
+        now = time.monotonic()  # One time for both, so that no older dump is ever shown.
+        dumping = [rank for rank in self._ranks if rank.ask_for_dump(now)]
+        self._crew.wait_until(lambda: all(rank.has_dumped() for rank in dumping), _ANSWER_S)
         return [rank.view(now) for rank in self._ranks]
 
     def testify(self) -> list[Ending]:

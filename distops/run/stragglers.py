@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from distops.core import threads, waiting
+from distops.core import jax_calls, threads, waiting
 from distops.core.durations import describe_duration
 from distops.metrics.values import Mean, MinByRank
 
@@ -95,6 +95,7 @@ class StragglerWatch:
         return samples, waits / max(samples, 1)
 
     def _sample(self, thread: int, native_id: int) -> None:
+        jax_calls.watch()
         jitter = random.Random()  # At fixed times we might always see one part of a step.
         while not self._stopped.is_set():
             samples, waits = self._taken

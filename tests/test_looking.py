@@ -1,0 +1,106 @@
+"""The probe and the straggler watch look at the training thread, which must come to no harm."""
+
+import gc
+import sys
+import weakref
+
+import pytest
+
+from distops.core import threads
+from distops.core.collector import collector_paused
+
+
+def test_looking_at_a_thread_cannot_deadlock_with_a_finalizer(jobs):
+    script = jobs.script("""
+        import faulthandler, gc, sys, threading
+        from distops.core import threads
+        faulthandler.dump_traceback_later(30, exit=True)
+        class Garbage:
+            def __init__(self):
+                self.itself = self
+            def __del__(self):
+                threading.local().touched = True  # Its end takes the lock on the list of threads.
+        for look in (threads.frame_of, threads.exception_in):
+            for allocations in range(1, 40):  # One of these collections falls inside the look.
+                gc.collect()
+                gc.set_threshold(allocations)
+                Garbage()
+                look(threading.get_ident())
+                assert gc.isenabled()
+        gc.disable()
+        assert threads.frame_of(threading.get_ident()) and not gc.isenabled()
+    """)
+    jobs.start(sys.executable, script).ends_with(0)
+
+
+def test_a_look_keeps_no_frame_alive():
+    def work():
+        tensor = set()
+        assert threads.frame_of(0) is None
+        return weakref.ref(tensor)
+
+    with collector_paused():
+        assert work()() is None
+
+
+@pytest.mark.parametrize("flags", [(), ("--no-python", sys.executable)], ids=["python", "wrapped"])
+def test_a_rank_that_ends_while_the_probe_is_in_torch_does_not_abort(jobs, flags):
+    script = jobs.script("""
+        import threading, time, torch.distributed as dist
+        from distops.core import frameworks, probe
+        probe.attach()
+        dist.init_process_group("gloo")
+        count, is_counting = frameworks.count_collectives, threading.Event()
+        def count_for_long():
+            is_counting.set()
+            until = time.monotonic() + 1
+            while (counts := count()) and time.monotonic() < until:
+                pass
+            return counts
+        frameworks.count_collectives = count_for_long
+        is_counting.wait()
+    """)
+    jobs.launch(*flags, script).ends_with(0)
+
+
+def test_a_look_that_raises_leaves_the_collector_on(monkeypatch):
+    monkeypatch.setattr(sys, "_current_frames", lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        threads.frame_of(0)
+    assert gc.isenabled()
+
+
+def test_a_pause_that_begins_as_another_ends_leaves_the_collector_on(monkeypatch):
+    def as_the_other_ends():
+        gc.enable()
+        return False
+
+    with monkeypatch.context() as patch:
+        patch.setattr(gc, "isenabled", as_the_other_ends)
+        with collector_paused():
+            pass
+    assert gc.isenabled()
+
+
+def test_a_wait_in_a_local_jitted_function_is_seen_and_no_array_is_kept(jobs):
+    script = jobs.script("""
+        import sys, time, weakref, jax, numpy as np
+        from distops.core import waiting
+        jax.distributed.initialize()
+        def main():
+            old = weakref.ref(state := jax.numpy.ones(1))
+            look = lambda frame=sys._getframe(): waiting.is_in_collective(frame)
+            assert not look()
+            del state
+            assert old() is None
+            rows = jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P("x"))
+            ones = jax.make_array_from_process_local_data(rows, np.ones(1))
+            total = jax.jit(lambda x: x.sum())
+            for step in range(2):  # Only the first call has Python frames beneath it.
+                if step and jax.process_index():
+                    time.sleep(600)
+                total(ones).block_until_ready()
+        main()
+    """)
+    job = jobs.launch("-n", 2, "--backend", "jax", "--hang-timeout", 3, script).ends_with(124)
+    assert "rank 0, waiting for rank 1" in job.output
