@@ -104,3 +104,26 @@ def test_a_wait_in_a_local_jitted_function_is_seen_and_no_array_is_kept(jobs):
     """)
     job = jobs.launch("-n", 2, "--backend", "jax", "--hang-timeout", 3, script).ends_with(124)
     assert "rank 0, waiting for rank 1" in job.output
+
+
+def test_stacks_show_where_a_rank_holds_the_gil_now_and_not_where_it_did(jobs):
+    script = jobs.script("""
+        import ctypes, subprocess, sys, time
+        # The second is asked for just before the rank would count as silent.
+        ASK = "import distops.cli.stacks as s, time; print(); time.sleep({}); s.main([])"
+        def hold_the_gil_for_a_request(after_s):
+            command = [sys.executable, "-u", "-c", ASK.format(after_s)]
+            asker = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+            asker.stdout.readline()
+            ctypes.PyDLL(None).waitpid(asker.pid, None, 0)
+            print(asker.stdout.read())
+        def first():
+            hold_the_gil_for_a_request(1)
+        def second():
+            hold_the_gil_for_a_request(0.4)
+        first()
+        time.sleep(0.5)
+        second()
+    """)
+    output = jobs.launch(script).ends_with(0).output
+    assert (output.count("in first"), output.count("in second")) == (1, 1)

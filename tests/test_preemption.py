@@ -109,3 +109,23 @@ def test_stop_now_ends_a_job_without_saving(jobs):
     assert "code 143" in jobs.start("distops", "stop", "--now").ends_with(0).output
     assert not (job.ends_with(143).run_dir / "checkpoints").exists()
     assert "is not running" in jobs.start("distops", "stop").ends_with(2).output
+
+
+def test_forked_and_spawned_workers_outlast_a_signal_from_their_first_moment(jobs):
+    script = jobs.script("""
+        import os, signal, threading, distops
+        def signal_itself():
+            os.kill(os.getpid(), signal.SIGTERM)
+        if __name__ == "__mp_main__":
+            threading.Thread(target=threading.Event().wait, daemon=True).start()
+            signal_itself()
+        if __name__ == "__main__":
+            os.register_at_fork(after_in_child=signal_itself)
+            for method in ("spawn", "fork"):
+                with distops.init("single", trackers=()) as run:
+                    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                    options = {"num_workers": 1, "multiprocessing_context": method}
+                    assert len(list(run.loader(range(4), batch_size=1, **options))) == 4
+                    assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    """)
+    jobs.launch(script).ends_with(0)

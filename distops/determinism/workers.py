@@ -57,15 +57,25 @@ class _Worker(BaseProcess):
         self.kill()  # It takes SIGTERM for a scheduler's.
 
 
-class _Spawned(_Worker, SpawnProcess):
-    pass
-
-
 class _Served(_Worker, ForkServerProcess):
+    """Its server gets no mask from us, for it would pass that on to the script's own processes."""
+
+
+class _Child(_Worker):
+    def start(self) -> None:
+        # Inherited, the mask holds from its first moment, and in the threads that imports start.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTIONS)
+        try:
+            super().start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+class _Spawned(_Child, SpawnProcess):
     pass
 
 
-class _Forked(_Worker, ForkProcess):
+class _Forked(_Child, ForkProcess):
     """Keeps off the rank's garbage, whose finalizers may need a lock that was held at the fork."""
 
     def start(self) -> None:
