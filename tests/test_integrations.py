@@ -147,12 +147,10 @@ def test_an_unmodified_fabric_script_runs(jobs):
 
 
 IN_A_FUNCTION = """
-import lightning, torch
+import lightning, time
 def main():
-    fabric = lightning.Fabric(accelerator="cpu")
-    weights = torch.ones(500, 500, requires_grad=True)
-    while True:
-        fabric.backward((weights @ weights).sum())
+    trainer = lightning.Trainer(accelerator="cpu")
+    time.sleep(600)
 main()"""
 
 
@@ -163,7 +161,7 @@ main()"""
         ("import lightning; fabric = lightning.Fabric(accelerator='cpu')", "devices="),
         (IN_A_FUNCTION, "devices="),
     ],
-    ids=["accelerate", "fabric", "fabric-in-a-function"],
+    ids=["accelerate", "fabric", "trainer-in-a-function"],
 )
 def test_an_unmodified_script_is_told_of_separate_jobs(jobs, source, remedy):
     job = jobs.launch("-n", 2, jobs.script(f"{source}; import time; time.sleep(600)"))

@@ -351,3 +351,17 @@ def test_an_error_does_not_wait_for_a_stuck_worker_and_a_break_ends_it(jobs, met
     """)
     output = jobs.launch(script, method).ends_with(0).output
     assert ("2 were not waited for" in output) == (method == "fork")
+
+
+def test_a_rank_exits_though_a_worker_is_still_importing(jobs):
+    script = jobs.script("""
+        import multiprocessing, time, torch, distops
+        if multiprocessing.current_process().name.endswith("-2"):
+            time.sleep(600)
+        if __name__ == "__main__":
+            with distops.init(trackers=()) as run:
+                options = {"multiprocessing_context": "spawn", "persistent_workers": True}
+                loader = run.loader(range(4), batch_size=4, num_workers=2, **options)
+                assert len(list(loader)) == 1
+    """)
+    assert "Traceback" not in jobs.launch(script).ends_with(0).output

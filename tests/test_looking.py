@@ -82,10 +82,10 @@ def test_a_pause_that_begins_as_another_ends_leaves_the_collector_on(monkeypatch
     assert gc.isenabled()
 
 
-def test_a_wait_in_a_local_jitted_function_is_seen_and_no_array_is_kept(jobs):
+def test_calls_of_a_local_jitted_function_are_known_and_no_array_is_kept(jobs):
     script = jobs.script("""
-        import sys, time, weakref, jax, numpy as np
-        from distops.core import waiting
+        import sys, weakref, jax, numpy as np
+        from distops.core import jax_calls, waiting
         jax.distributed.initialize()
         def main():
             old = weakref.ref(state := jax.numpy.ones(1))
@@ -95,15 +95,22 @@ def test_a_wait_in_a_local_jitted_function_is_seen_and_no_array_is_kept(jobs):
             assert old() is None
             rows = jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P("x"))
             ones = jax.make_array_from_process_local_data(rows, np.ones(1))
-            total = jax.jit(lambda x: x.sum())
-            for step in range(2):  # Only the first call has Python frames beneath it.
-                if step and jax.process_index():
-                    time.sleep(600)
-                total(ones).block_until_ready()
+            total, here = jax.jit(lambda x: x.sum()), sys._getframe()
+            is_known = lambda: jax_calls.is_at_a_call(here)
+            assert not is_known()
+            for call, arguments in ((total, [ones]), (is_known, [])):
+                result = call(*arguments)
+            assert result is True, "the call that compiles"
+            for call, arguments in ((total, [ones]), (is_known, [])):
+                result = call(*arguments)
+            assert result is True, "a later call"
+            if jax.process_index() == 0:
+                total(ones).block_until_ready()  # From a new place, and it never returns.
         main()
     """)
-    job = jobs.launch("-n", 2, "--backend", "jax", "--hang-timeout", 3, script).ends_with(124)
-    assert "rank 0, waiting for rank 1" in job.output
+    job = jobs.launch("-n", 2, "--backend", "jax", script).ends_with(1)
+    assert "rank 1 on" in job.output
+    assert "exited with code 0 while other ranks still needed it" in job.output
 
 
 def test_stacks_show_where_a_rank_holds_the_gil_now_and_not_where_it_did(jobs):

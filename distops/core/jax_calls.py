@@ -36,6 +36,10 @@ def is_at_a_call(frame: FrameType) -> bool:
     return _is_jax(frame) or (id(frame.f_code), frame.f_lasti) in _sites
 
 
+def add_site(frame: FrameType) -> None:
+    _sites.add((id(frame.f_code), frame.f_lasti))
+
+
 def _note_call(*_: object) -> None:
     global _calls
     _calls += 1
@@ -47,7 +51,7 @@ def _note_site(*_: object, **__: object) -> None:
     while frame is not None and (frame.f_globals is globals() or _is_jax(frame)):
         frame = frame.f_back
     if frame is not None:
-        _sites.add((id(frame.f_code), frame.f_lasti))
+        add_site(frame)
 
 
 def _is_jax(frame: FrameType) -> bool:

@@ -13,7 +13,7 @@ import mmap
 import os
 import sys
 import time
-from types import FrameType, TracebackType
+from types import TracebackType
 
 from distops.core import channel, frameworks, separate_jobs, threads, variables, waiting
 from distops.core.channel import Message
@@ -26,6 +26,7 @@ else:
     import _signal as signal
 
 DUMP_SIGNAL = 62  # A real-time signal, which is sent to the probe's thread alone.
+_STANDSTILL_S = 0.9
 
 
 class _Probe:
@@ -34,7 +35,10 @@ class _Probe:
         self._rank = int(os.environ["RANK"])
         self._step: memoryview | None = None
         self._has_joined = False
-        self._suspects_separate_jobs = self._rank == 0 and os.environ.get("WORLD_SIZE", "1") != "1"
+        size = os.environ.get("WORLD_SIZE", "1")
+        self._lookout = separate_jobs.Lookout(size) if self._rank == 0 and size != "1" else None
+        self._place: object = None
+        self._moved_at = 0.0
         self._main_thread = _thread.get_ident()
         self.is_watching = False
         self.looking = _thread.allocate_lock()
@@ -106,8 +110,9 @@ class _Probe:
         frame = threads.frame_of(main)
         is_joined = frameworks.joined_as() is not None
         self._has_joined |= is_joined
-        if self._suspects_separate_jobs:
-            self._look_for_separate_jobs(frame)
+        if self._lookout and (problem := self._lookout.find(has_joined=self._has_joined)):
+            self._lookout = None
+            os.write(2, f"distops: WARNING: {problem}\n".encode())
         status: Message = {
             "cpu_s": time.process_time(),
             "is_leaving": waiting.is_leaving(frame),
@@ -116,6 +121,8 @@ class _Probe:
             "stack": waiting.stack_of(frame),
             "is_slow_work": waiting.is_slow_work(frame),
         }
+        if self._time_spent_at((status["stack"], status["counts"])) > _STANDSTILL_S:
+            waiting.look_into_locals(frame)
         if question["closely"]:
             status["waits_for_peers"] = waiting.needs_every_rank(frame)
             status["is_waiting"] = status["waits_for_peers"] or waiting.is_in_collective(frame)
@@ -123,11 +130,10 @@ class _Probe:
             status["unwinding"] = describe(error)
         return status
 
-    def _look_for_separate_jobs(self, frame: FrameType | None) -> None:
-        size = os.environ.get("WORLD_SIZE", "")
-        if problem := separate_jobs.find(size, frame, has_joined=self._has_joined):
-            self._suspects_separate_jobs = False
-            os.write(2, f"distops: WARNING: {problem}\n".encode())
+    def _time_spent_at(self, place: object) -> float:
+        if place != self._place:
+            self._place, self._moved_at = place, time.monotonic()
+        return time.monotonic() - self._moved_at
 
 
 class _EndOfLooking:

@@ -109,23 +109,39 @@ def is_held_up(frame: FrameType | None, native_id: int) -> bool:
         return False  # The thread has ended.
 
 
-def _is_calling_jax(frame: FrameType) -> bool:
-    """A small jitted function runs on the caller's thread, with no Python frame of its own.
+def look_into_locals(frame: FrameType | None) -> None:
+    """Learn whether a call through a local variable is JAX's. Only for a thread that stands still.
 
-    Locals are never read: before Python 3.13, that leaves a copy which keeps their arrays alive.
+    Before Python 3.13 this leaves a copy of the locals, which keeps their arrays alive.
     """
-    import inspect
+    if frame is None or frameworks.jax_cluster() is None or _is_calling_jax(frame):
+        return
+    loads = _loads_of_callee(frame.f_code, offset := frame.f_lasti)
+    is_local = any("FAST" in operation or "DEREF" in operation for operation, _ in loads[:1])
+    if is_local and _names_jax(loads, frame.f_locals) and frame.f_lasti == offset:
+        jax_calls.add_site(frame)
 
+
+def _is_calling_jax(frame: FrameType) -> bool:
+    """A small jitted function runs on the caller's thread, with no Python frame of its own."""
     if jax_calls.is_at_a_call(frame):
         return True
+    loads = _loads_of_callee(frame.f_code, frame.f_lasti)
+    is_global = any(operation in ("LOAD_GLOBAL", "LOAD_NAME") for operation, _ in loads[:1])
+    return _names_jax(loads, frame.f_globals if is_global else {})
+
+
+def _names_jax(loads: list[tuple[str, str]], scope: dict[str, Any]) -> bool:
+    import inspect
+
     callee: Any = None
-    for operation, name in _loads_of_callee(frame.f_code, frame.f_lasti):
+    for operation, name in loads:
         if name == "block_until_ready":
             return True
         if operation in ("LOAD_ATTR", "LOAD_METHOD"):
             callee = inspect.getattr_static(callee, name, None)
-        elif operation in ("LOAD_GLOBAL", "LOAD_NAME"):
-            callee = frame.f_globals.get(name)
+        else:
+            callee = scope.get(name)
         if callee is sys.modules["jax"] or type(callee).__module__.startswith(("jax.", "jaxlib.")):
             return True
     return False

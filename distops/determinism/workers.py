@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 from multiprocessing.context import BaseContext, ForkProcess, ForkServerProcess, SpawnProcess
 from multiprocessing.process import BaseProcess
@@ -17,6 +18,8 @@ from typing import Any
 from distops.core import variables
 from distops.core.collector import collector_paused
 from distops.core.signals import PREEMPTIONS
+
+_EXIT_S = 1.0
 
 
 class WorkerStart:
@@ -46,10 +49,25 @@ class WorkerStart:
 
 @functools.cache
 def _exit_flag(pid: int) -> Any:
-    """Set before multiprocessing's own exit handler terminates the workers and waits for them."""
     flag = multiprocessing.RawValue("b", 0)
-    atexit.register(setattr, flag, "value", 1)
+    atexit.register(_end_workers, flag, pid)
     return flag
+
+
+def _end_workers(is_exiting: Any, rank_pid: int) -> None:
+    """Runs before multiprocessing's own exit handler, which would wait for them without limit."""
+    if os.getpid() != rank_pid:
+        return
+    is_exiting.value = 1
+    workers = [child for child in multiprocessing.active_children() if isinstance(child, _Worker)]
+    deadline = time.monotonic() + _EXIT_S
+    for worker in workers:
+        BaseProcess.terminate(worker)  # The signal wakes it to see the flag.
+    for worker in workers:
+        worker.join(max(deadline - time.monotonic(), 0))
+        if worker.is_alive():  # It is still importing, or holds the GIL.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would raise.
+            worker.kill()
 
 
 class _Worker(BaseProcess):
