@@ -107,17 +107,18 @@ if __name__ == "__main__":
     )
     names = ("preload", "spawn", "torchrun")
     *own, theirs = (
-        [s for pair in each for s in pair] for each in in_turns(recovery_s, *names, rounds=3)
+        [s for pair in each for s in pair] for each in in_turns(recovery_s, *names, rounds=8)
     )
     for name, samples, target in zip(names, own, (10, 1), strict=False):
         compare(
             f"kill to next step, {name}", samples, theirs, peer="torchrun", unit="s", target=target
         )
-    for name in names:
-        kept = under_fire(name, statistics.median(bare) / 1000)
+    step_s = statistics.median(bare) / 1000
+    shares = in_turns(lambda name: under_fire(name, step_s), *names, rounds=3)
+    for name, kept in zip(names, shares, strict=True):
         limit(
             f"time not in kept steps, {name}",
-            [100 - kept],
+            [100 - share for share in kept],
             unit="%",
             at_most=10 if name == "preload" else None,
         )
