@@ -6,6 +6,8 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
+
 import distops
 
 # The benchmarks start commands from the environment that runs them, and look for no cloud.
@@ -37,7 +39,13 @@ def blocked_and_durable(save):
 
 def in_turns(measure, *contenders, rounds=5):
     """Each contender's samples. They alternate, since a machine's speed drifts."""
-    return zip(*[[measure(each) for each in contenders] for _ in range(rounds)], strict=True)
+    before = psutil.cpu_times()
+    samples = [[measure(each) for each in contenders] for _ in range(rounds)]
+    after = psutil.cpu_times()
+    stolen = (after.steal - before.steal) / max(sum(after) - sum(before), 1)
+    if stolen > 0.01:
+        print(f"noisy: the host of this virtual machine took {stolen:.0%} of its time", flush=True)
+    return zip(*samples, strict=True)
 
 
 def compare(what, ours, theirs, *, peer, unit, target=None):
