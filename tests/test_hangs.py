@@ -47,6 +47,27 @@ def test_the_stuck_rank_is_named_however_it_is_stuck(jobs):
     assert (job.verdict["kind"], job.verdict["rank"]) == ("hang", 1)
 
 
+def test_the_stuck_jax_rank_is_named_however_it_is_stuck(jobs):
+    jobs.script("""
+        import ctypes, os, signal, distops, jax.numpy as jnp
+        from jax.experimental.multihost_utils import process_allgather
+        hold_the_gil = lambda: ctypes.PyDLL(None).sleep(600)
+        stop = lambda: os.kill(os.getpid(), signal.SIGSTOP)
+        with distops.init() as run:
+            attempt = distops.world().attempt
+            for step in run.steps(until=9):
+                if step == 4 + attempt and distops.world().rank == 1:
+                    [hold_the_gil, stop, distops.barrier][attempt]()
+                process_allgather(jnp.ones(2))
+    """)
+    flags = ("--hang-timeout", 3, "--max-restarts", 2, "--preload", "jax", "--grace", 0.2)
+    job = jobs.launch("-n", 3, "--backend", "jax", *flags, "script.py").ends_with(124)
+    states = ("holding the GIL", "stopped by a signal", "waiting in barrier(), which")
+    for verdict, state in zip(job.output.split("root cause: ")[1:], states, strict=True):
+        assert f"rank 1, {state}" in verdict
+        assert "ranks 0, 2, waiting for rank 1 in process_allgather():" in verdict
+
+
 def test_an_unmodified_jax_job_is_reported_shown_and_not_harmed(jobs):
     flags = ("-n", 3, "--backend", "jax", "--hang-warning", 2)
     job = jobs.launch(*flags, WORKERS / "faulty.py", "jax", "hang")
@@ -119,6 +140,22 @@ def test_compiling_has_the_long_allowance_in_the_middle_of_a_run_too(jobs):
     assert jobs.launch("--hang-timeout", 1, script).ends_with(124).verdict["step"] == 5
 
 
+def test_the_gil_is_excused_inside_the_compiler_and_not_just_after_it(jobs):
+    script = jobs.script("""
+        import ctypes, time, jax, distops
+        hold_the_gil = ctypes.PyDLL(None).sleep
+        def trace(x, seconds):
+            time.sleep(0.6)
+            hold_the_gil(seconds)
+            return x
+        with distops.init(trackers=()) as run:
+            for step in run.steps(until=4):
+                jax.make_jaxpr(lambda x: trace(x, 4 * (step == 3)))(1.0) if step > 2 else None
+                hold_the_gil(600 * (step == 4))
+    """)
+    assert jobs.launch("--hang-timeout", 1, script).ends_with(124).verdict["step"] == 4
+
+
 def test_a_job_that_never_starts_hangs_too_and_no_rank_is_blamed_without_evidence(jobs):
     flags = ("-n", 2, "--hang-timeout", 0.1, "--startup-timeout", 1)
     job = jobs.launch(*flags, jobs.script("import time; time.sleep(600)")).ends_with(124)
@@ -145,6 +182,8 @@ def test_a_chain_of_waiting_leads_to_its_end():
     assert find_stuck([View(0, is_waiting=True), View(1, state="left")]) == [1]
     apart = [View(rank, (("t.py", rank, "f"),), is_waiting=True) for rank in range(2)]
     assert find_stuck(apart) == []
+    counted = [view._replace(counts={"jax": 1, "distops": 5 - view.rank}) for view in apart]
+    assert find_stuck(counted) == [1]
 
 
 @pytest.mark.parametrize(

@@ -65,13 +65,17 @@ def is_leaving(frame: FrameType | None) -> bool:
 
 def is_slow_work(frame: FrameType | None) -> bool:
     """Compiling, or waiting for storage or a tracker, which may take long and show nothing."""
-    if _is_inside(frame, _STORAGE_WAITS):
-        return True
     while frame is not None:
-        if any(part in frame.f_code.co_filename for part in _COMPILERS):
+        if is_slow_call(frame.f_code.co_filename, frame.f_code.co_name):
             return True
         frame = frame.f_back
     return False
+
+
+def is_slow_call(file: str, function: str) -> bool:
+    return any(part in file for part in _COMPILERS) or any(
+        function == name and file.endswith(end) for end, name in _STORAGE_WAITS
+    )
 
 
 def needs_every_rank(frame: FrameType | None) -> bool:

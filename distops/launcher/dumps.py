@@ -10,6 +10,7 @@ from distops.launcher.stuck import Frame
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _MAX_BYTES = 1 << 20
+MAX_FRAMES = 100  # faulthandler leaves out those further from the top.
 
 
 class Dumps:

@@ -26,7 +26,7 @@ class Progress:
         if gap_s > SUSPENDED_S:  # A job that a scheduler has suspended was not stuck meanwhile.
             before = before._replace(moved_at=before.progressed_at + gap_s)
         present = [rank for rank in self._ranks if not rank.has_left]
-        is_slow_work = any(rank.status.get("is_slow_work") for rank in present)
+        is_slow_work = any(rank.check_slow_work(now) for rank in present)
         has_moved = self._has_moved() or before.is_slow_work > is_slow_work
         self._pulse = before._replace(
             moved_at=now if has_moved else before.moved_at,

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from distops.core.channel import Message
-from distops.launcher.dumps import Dumps, is_stopped
+from distops.core.waiting import is_slow_call
+from distops.launcher.dumps import MAX_FRAMES, Dumps, is_stopped
 from distops.launcher.last_words import last_words
 from distops.launcher.output import RankOutput
 from distops.launcher.stuck import View
@@ -32,6 +33,7 @@ class Rank:
         self._farewells = 0
         self._ending: Ending | None = None
         self._status_at = time.monotonic()
+        self._doubted_at = 0.0
         self._step_counter: int | None = None
         self._dumps: Dumps | None = None  # Once a probe has said hello.
         self.first_step: int | None = None
@@ -67,6 +69,18 @@ class Rank:
         if self._dumps is None or self.has_finished or now - self._status_at < _SILENT_S:
             return ""
         return "stopped" if is_stopped(self._dumps.pid) else "gil"
+
+    def check_slow_work(self, now: float) -> bool:
+        """Its last answer may be from before it left the compiler and took the GIL for good."""
+        if self._dumps and self.status.get("is_slow_work") and self.silence(now) == "gil":
+            if self._doubted_at < self._status_at:
+                self._doubted_at = now
+                self._dumps.ask()
+            elif now - self._doubted_at > _SILENT_S:  # By now the dump is whole.
+                stack = self._dumps.main_stack()
+                if 0 < len(stack) < MAX_FRAMES:
+                    self.status["is_slow_work"] = any(is_slow_call(f, name) for f, _, name in stack)
+        return bool(self.status.get("is_slow_work"))
 
     @property
     def owes_farewell(self) -> bool:

@@ -40,6 +40,8 @@ def find_stuck(views: Sequence[View]) -> list[int]:
     behind = _only_behind(present)
     if 0 < len(outside) < len(present):
         return sorted(outside & behind or outside)
+    if not outside and 2 * len(behind) > len(present) and "jax" in present[0].counts:
+        behind = set()  # JAX's own collectives have no count, so the many may be ahead in one.
     if behind:  # With NCCL, ranks wait wherever they next need the device.
         return sorted(behind)
     if outside:
